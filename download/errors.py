@@ -1,0 +1,25 @@
+"""Every message gives the cause and the remedy."""
+
+
+class DownloadError(Exception):
+    pass
+
+
+class BadNameError(DownloadError):
+    """The text cannot be a model's name."""
+
+
+class NotFoundError(DownloadError):
+    """The model is neither on this machine nor anywhere it may be fetched from."""
+
+
+class MissingFileError(NotFoundError):
+    """The model's folder lacks a file."""
+
+
+class DamagedFileError(DownloadError):
+    """A file cannot be read, or is not what its name says."""
+
+
+class TransferError(DownloadError):
+    """A download failed; trying again later may work."""

@@ -1,0 +1,72 @@
+"""One model's files on this machine."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
+
+from download.errors import DamagedFileError, MissingFileError
+
+
+class Folder:
+    """Files are read, not mapped: a mapped file counts as resident memory beside the weights packed from it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def has(self, name: str) -> bool:
+        return self._file(name).is_file()
+
+    def size(self, name: str) -> int:
+        with self._open(name) as file:
+            return os.fstat(file.fileno()).st_size
+
+    def read(self, name: str, offset: int, length: int) -> bytearray:
+        data = bytearray(length)
+        with self._open(name) as file:
+            file.seek(offset)
+            if file.readinto(data) != length:  # type: ignore[attr-defined]
+                raise DamagedFileError(f"{self._file(name)} is cut short. Delete it and download it again.")
+        return data
+
+    def read_text(self, name: str) -> str:
+        try:
+            return self.read(name, 0, self.size(name)).decode("utf-8-sig").replace("\r\n", "\n")
+        except UnicodeDecodeError as error:
+            raise DamagedFileError(f"{self._file(name)} is not UTF-8 text. Save it as UTF-8.") from error
+
+    def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
+        if optional and not self.has(name):
+            return {}
+        try:
+            value = json.loads(self.read_text(name))
+        except (ValueError, RecursionError) as error:
+            raise DamagedFileError(
+                f"{self._file(name)} is not valid JSON ({error}). Correct it, or download it again."
+            ) from error
+        if not isinstance(value, dict):
+            raise DamagedFileError(f"{self._file(name)} does not hold a JSON object. Download it again.")
+        return value
+
+    def stamp(self) -> frozenset[tuple[str, int, int]]:
+        """A value that changes when any file does."""
+        stats = {file.name: file.stat() for file in self.path.iterdir() if file.is_file()}
+        return frozenset((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())
+
+    def _file(self, name: str) -> Path:
+        relative = PurePosixPath(name)
+        if relative.is_absolute() or ".." in relative.parts or "\0" in name:
+            raise DamagedFileError(f"The model in {self.path} names a file outside its folder, {name!r}. Do not use it.")
+        return self.path / relative
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[BinaryIO]:
+        if not self.has(name):
+            raise MissingFileError(f"{self._file(name)} is missing. Download the model again, or copy that file there.")
+        try:
+            with self._file(name).open("rb") as file:
+                yield file
+        except OSError as error:
+            raise DamagedFileError(f"Cannot read {self._file(name)}: {error.strerror}. Check the file.") from error

@@ -1,0 +1,56 @@
+"""Downloads from the Hugging Face Hub into the standard cache."""
+
+from pathlib import Path
+
+import httpx2
+from huggingface_hub import errors, hf_hub_download
+
+from download.errors import NotFoundError, TransferError
+from download.folder import Folder
+from download.names import ModelName
+
+
+class HubFolder(Folder):
+    """A cache folder that fetches each file when it is first asked for.
+
+    A reader thus downloads just what it reads, in the order in which it reads it: a model is refused for
+    its config before any weights arrive, and a repo's ONNX and GGUF copies stay where they are.
+    """
+
+    def __init__(self, name: ModelName, cache: Path) -> None:
+        self._name, self._cache = name, cache
+        self._absent: set[str] = set()
+        config = self._fetch("config.json", name.revision)
+        if config is None:
+            raise NotFoundError(f"{name.repo} has no config.json. Choose a repo in the Hugging Face safetensors format.")
+        super().__init__(config.parent)
+
+    def has(self, name: str) -> bool:
+        # Later files come from the commit of the first, even if the branch moves meanwhile.
+        if not super().has(name) and name not in self._absent and self._fetch(name, self.path.name) is None:
+            self._absent.add(name)
+        return super().has(name)
+
+    def _fetch(self, file: str, revision: str | None) -> Path | None:
+        repo = self._name.repo
+        try:
+            return Path(hf_hub_download(repo, file, revision=revision, cache_dir=self._cache))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError as error:
+            raise NotFoundError(
+                f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise NotFoundError(f"{repo} has no revision {revision}. Check what follows the @.") from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise NotFoundError(
+                f"{repo} is not in {self._cache} and not on the Hub. "
+                "Check the spelling; for a private repo, run `hf auth login`."
+            ) from error
+        except (OSError, httpx2.HTTPError, RuntimeError) as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise TransferError(
+                f"Could not download {file} of {repo} into {self._cache}: {cause} "
+                "Check the connection and the free disk space, then try again."
+            ) from error

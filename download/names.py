@@ -1,0 +1,31 @@
+"""The one validator for model names. Nothing that passes it can leave the folder that it is joined to."""
+
+import re
+from dataclasses import dataclass
+
+from download.errors import BadNameError
+
+_PART = r"\w[\w.+ -]{0,127}"
+_NAME = re.compile(
+    rf"(?P<repo>{_PART}(?:/{_PART})?)(?:@(?P<revision>{_PART}(?:/{_PART}){{0,3}}))?(?::(?P<tag>[\w.-]{{1,32}}))?"
+)
+
+
+@dataclass(frozen=True)
+class ModelName:
+    repo: str  # a Hub id or a folder's name
+    revision: str | None = None
+    tag: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "ModelName":
+        match = _NAME.fullmatch(text.strip())
+        if match is None:
+            raise BadNameError(
+                f"{text[:200]!r} is not a model name. Use a Hub id such as HuggingFaceTB/SmolLM2-360M-Instruct, "
+                "optionally followed by @revision and :q4. A folder is served with `node start --model FOLDER`."
+            )
+        return cls(match["repo"], match["revision"], match["tag"])
+
+    def __str__(self) -> str:
+        return self.repo + (f"@{self.revision}" if self.revision else "") + (f":{self.tag}" if self.tag else "")

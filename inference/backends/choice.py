@@ -1,0 +1,14 @@
+"""Which back end runs a precision. Each is imported only when chosen: torch alone costs seconds and 200 MB."""
+
+from inference.backends.base import Backend
+from inference.spec import Precision
+
+
+def make_backend(precision: Precision, threads: int) -> Backend:
+    if precision is Precision.F32:
+        from inference.backends.pytorch import TorchBackend
+
+        return TorchBackend(threads)
+    from inference.backends.cpu.backend import CpuBackend
+
+    return CpuBackend(precision, threads)

@@ -1,0 +1,66 @@
+"""Rotary position embedding: the frequencies under each scaling rule, and the angles for a step."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inference.errors import ModelError
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # radians a position, one for each pair of a head's dimensions
+    magnitude: float = 1.0
+
+    def angles(self, positions: NDArray[np.int64]) -> tuple[Floats, Floats]:
+        """Cosines and sines, [token, pair]. The product is taken in float32 because models were trained so."""
+        turns = (positions.astype(np.float32)[:, None] * np.array(self.frequencies, np.float32)).astype(np.float64)
+        return (np.cos(turns) * self.magnitude).astype(np.float32), (np.sin(turns) * self.magnitude).astype(np.float32)
+
+
+def make_rope(head_dim: int, theta: float, max_context: int, scaling: Mapping[str, Any]) -> Rope:
+    """`scaling` has the fields of a Hugging Face `rope_scaling` block."""
+    plain = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    trained_context = scaling.get("original_max_position_embeddings") or max_context
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    if kind in ("default", "dynamic"):  # dynamic scaling begins beyond the model's context, which is never offered
+        return Rope(tuple(plain.tolist()))
+
+    # Every other rule slows some frequencies by `factor`. They differ in how much of each is kept as it was.
+    factor, magnitude = scaling.get("factor") or max_context / trained_context, 1.0
+    if kind == "linear":
+        kept = np.zeros_like(plain)
+    elif kind == "llama3":
+        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        kept = (trained_context * plain / math.tau - low) / max(high - low, 1e-9)
+    elif kind == "yarn":
+        kept = _yarn_kept(head_dim, theta, trained_context, scaling)
+        magnitude = scaling.get("attention_factor") or _yarn_magnitude(factor, scaling)
+    else:
+        raise ModelError(f"RoPE scaling of type {kind!r} is not implemented. Choose another model.")
+    kept = kept.clip(0, 1)
+    return Rope(tuple((plain * (kept + (1 - kept) / factor)).tolist()), magnitude)
+
+
+def _yarn_kept(head_dim: int, theta: float, trained_context: int, scaling: Mapping[str, Any]) -> NDArray[np.float64]:
+    def pair_that_turns(times: float) -> float:
+        return head_dim / 2 * math.log(trained_context / (math.tau * times), theta)
+
+    fast, slow = pair_that_turns(scaling.get("beta_fast") or 32), pair_that_turns(scaling.get("beta_slow") or 1)
+    if scaling.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, head_dim - 1)
+    return 1 - (np.arange(head_dim // 2, dtype=np.float64) - fast) / ((slow - fast) or 1e-3)
+
+
+def _yarn_magnitude(factor: float, scaling: Mapping[str, Any]) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+        return float((1 + growth * scaling["mscale"]) / (1 + growth * scaling["mscale_all_dim"]))
+    return 1 + growth

@@ -1,0 +1,55 @@
+"""What a model is, whatever format it was stored in."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from inference.rope import Rope
+
+
+class Precision(StrEnum):
+    """How weights are held in memory. Activations are float32 at every precision."""
+
+    F32 = "f32"
+    F16 = "f16"
+    BF16 = "bf16"
+    Q8 = "q8"  # a signed byte a weight, and a float16 scale for each GROUP inputs
+    Q4 = "q4"  # the same with four bits
+
+    @property
+    def for_vocabulary(self) -> "Precision":
+        """The embedding and the output head lose too much at four bits, and are a small share of a large model."""
+        return Precision.Q8 if self is Precision.Q4 else self
+
+    @property
+    def group_bytes(self) -> int:
+        return {"f32": 4 * GROUP, "f16": 2 * GROUP, "bf16": 2 * GROUP, "q8": GROUP + 2, "q4": GROUP // 2 + 2}[self]
+
+
+GROUP = 32
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    family: str
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    max_context: int
+    norm_eps: float
+    rope: Rope
+    tied_head: bool
+    attention_bias: bool
+    mlp_bias: bool
+
+    def describe(self) -> str:
+        """The same text on every machine: computed frequencies, whose last bits differ by platform, are rounded."""
+        rope = " ".join(f"{value:.5g}" for value in (*self.rope.frequencies, self.rope.magnitude))
+        return repr({**vars(self), "rope": rope})
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,59 @@
+"""Chat templates: Jinja from a model's repo, run in a sandbox, in the dialect that their authors write for."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from inference.errors import ModelError, PromptError
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here only its body matters."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _reject(reason: str) -> NoReturn:
+    raise TemplateError(reason)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which a model never saw in training."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        names = {"raise_exception": _reject, "strftime_now": lambda form: datetime.now().strftime(form)}
+        try:
+            self._template = environment.from_string(source, globals={**names, **special_tokens})
+        except TemplateError as error:
+            raise ModelError(f"The model's chat template is not valid Jinja: {error}. Download it again.") from error
+
+    def render(self, messages: Sequence[Message]) -> str:
+        turns = [{"role": message.role, "content": message.content} for message in messages]
+        try:
+            return self._template.render(messages=turns, add_generation_prompt=True, tools=None, documents=None)
+        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            raise PromptError(f"The model's chat template rejects these messages: {error}") from error

@@ -1,0 +1,1 @@
+"""Pure functions from devices and a model's costs to a plan, or to a refusal with the numbers."""

@@ -1,0 +1,42 @@
+"""Saying why a model does not fit, and what would."""
+
+from collections.abc import Mapping, Sequence
+
+from partitioning.plan import Device, ModelCosts
+from partitioning.planner import SHORTEST_CONTEXT, choose_context, fits, longest_context, wanted_context
+from partitioning.units import format_bytes
+
+_DEVICE_STEP_BYTES = 100_000_000
+
+
+def explain_refusal(
+    devices: Sequence[Device], costs: ModelCosts, requested: int | None, lighter: Mapping[str, ModelCosts]
+) -> str:
+    """The numbers, then every remedy that was checked to work. `lighter` holds other precisions by model name."""
+    wanted = wanted_context(costs, requested)
+    context = wanted if requested else min(wanted, SHORTEST_CONTEXT)
+    weights = sum(layer.weight_bytes for layer in costs.layers) + costs.driver_bytes
+    cache = sum(layer.kv_bytes_per_token for layer in costs.layers) * costs.pool_tokens(context)
+    offers = ", ".join(f"{device.name} {format_bytes(device.memory_bytes)}" for device in devices)
+
+    remedies = [
+        f"ask for {name} (context {longest})"
+        for name, other in lighter.items()
+        if (longest := choose_context(devices, other, requested))
+    ]
+    if shorter := longest_context(devices, costs, wanted):
+        remedies.append(f"start with --context {shorter}")
+    remedies.append(f"add one more device that offers {format_bytes(_missing_bytes(devices, costs, context))}")
+    return (
+        f"It needs {format_bytes(costs.total_bytes(context))} {'at' if requested else 'even at'} a context of "
+        f"{context} tokens: {format_bytes(weights)} of weights, {format_bytes(cache)} of KV cache, and "
+        f"{format_bytes(costs.fixed_bytes(context, driver=False))} of working space on each node. "
+        f"The cluster offers {format_bytes(sum(device.memory_bytes for device in devices))} ({offers}). "
+        f"To run it, {', or '.join(remedies)}."
+    )
+
+
+def _missing_bytes(devices: Sequence[Device], costs: ModelCosts, context: int) -> int:
+    """The smallest further device that does it. Whole layers and its own working space make it more than the gap."""
+    sizes = range(_DEVICE_STEP_BYTES, costs.total_bytes(context) + _DEVICE_STEP_BYTES, _DEVICE_STEP_BYTES)
+    return next(size for size in sizes if fits([*devices, Device("", "", size)], costs, context))

@@ -1,0 +1,5 @@
+"""Byte counts as people read them."""
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
