@@ -58,7 +58,9 @@ class Folder:
     def _file(self, name: str) -> Path:
         relative = PurePosixPath(name)
         if relative.is_absolute() or ".." in relative.parts or "\0" in name:
-            raise DamagedFileError(f"The model in {self.path} names a file outside its folder, {name!r}. Do not use it.")
+            raise DamagedFileError(
+                f"The model in {self.path} names a file outside its folder, {name!r}. Do not use it."
+            )
         return self.path / relative
 
     @contextmanager

@@ -22,7 +22,9 @@ class HubFolder(Folder):
         self._absent: set[str] = set()
         config = self._fetch("config.json", name.revision)
         if config is None:
-            raise NotFoundError(f"{name.repo} has no config.json. Choose a repo in the Hugging Face safetensors format.")
+            raise NotFoundError(
+                f"{name.repo} has no config.json. Choose a repo in the Hugging Face safetensors format."
+            )
         super().__init__(config.parent)
 
     def has(self, name: str) -> bool:

@@ -83,7 +83,9 @@ def _reason(stages: Sequence[Stage], left_out: Sequence[Device], costs: ModelCos
     if spread and not left_out:
         return "spread over all nodes on request"
     if spread:
-        why = "there are more nodes than layers" if len(stages) == len(costs.layers) else "too little memory for a layer"
+        why = (
+            "there are more nodes than layers" if len(stages) == len(costs.layers) else "too little memory for a layer"
+        )
         return f"spread on request, without {', '.join(device.name for device in left_out)}: {why}"
     reason = "fits on one node" if len(stages) == 1 else f"needs {len(stages)} nodes"
     if left_out:

@@ -25,7 +25,9 @@ class Tokenizer:
     def __init__(self, folder: Folder) -> None:
         settings = folder.read_json("tokenizer_config.json", optional=True)
         generation = folder.read_json("generation_config.json", optional=True)
-        special = _special_tokens(folder.read_json("special_tokens_map.json", optional=True)) | _special_tokens(settings)
+        special = _special_tokens(folder.read_json("special_tokens_map.json", optional=True)) | _special_tokens(
+            settings
+        )
         source = _template_source(folder, settings)
         self._template = ChatTemplate(source, special) if source else None
         self._vocabulary = _load_vocabulary(folder)
