@@ -54,7 +54,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt: control tokens in it count, and the model's own BOS is added unless it is there."""
-        encoding = self._vocabulary.encode(text)
+        encoding = self._encode(text, add_special_tokens=True)
         ids: list[int] = encoding.ids
         return ids[1:] if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0] else ids
 
@@ -63,12 +63,16 @@ class Tokenizer:
         if self._template is None:
             raise PromptError("This model has no chat template. Use /v1/completions, or the model's instruct version.")
         as_text = [replace(m, content=self._controls.sub(_break_apart, m.content)) for m in messages]
-        ids: list[int] = self._vocabulary.encode(self._template.render(as_text), add_special_tokens=False).ids
+        ids: list[int] = self._encode(self._template.render(as_text), add_special_tokens=False).ids
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._vocabulary.decode(list(ids), skip_special_tokens=True)
         return text
+
+    def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        # Only the batch call lets other threads run, and a long prompt must not hold up heartbeats.
+        return self._vocabulary.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
 
 def _break_apart(match: re.Match[str]) -> str:

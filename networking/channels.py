@@ -1,0 +1,72 @@
+"""gRPC channels and servers, set up for a home network. Without a key they are plain, which only pairing uses."""
+
+from collections.abc import Sequence
+from urllib.parse import unquote
+
+import grpc
+
+from networking.addresses import Address, listen
+from networking.errors import NetworkError
+from networking.trust import TLS_NAME, ClusterKey
+
+SILENCE_S = 8  # a peer that answers nothing for this long is gone
+_MESSAGE_BYTES = 256 * 2**20
+
+_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),  # peers are never behind the user's web proxy
+    ("grpc.so_reuseport", 0),  # or two nodes would share one port without complaint
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.keepalive_time_ms", 2000),
+    ("grpc.keepalive_timeout_ms", SILENCE_S * 1000),
+    ("grpc.http2.ping_timeout_ms", SILENCE_S * 1000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+
+
+def open_channel(address: Address, key: ClusterKey | None) -> grpc.aio.Channel:
+    target = f"dns:///{address}"  # without the scheme, a host called "unix" would name a file
+    if key is None:
+        return grpc.aio.insecure_channel(target, _OPTIONS)
+    own = key.certificates
+    credentials = grpc.ssl_channel_credentials(own.authority, own.private_key, own.certificate)
+    options = [
+        *_OPTIONS,
+        ("grpc.ssl_target_name_override", TLS_NAME),
+        ("grpc.max_receive_message_length", _MESSAGE_BYTES),
+    ]
+    return grpc.aio.secure_channel(target, credentials, options)
+
+
+def make_server(
+    hosts: Sequence[str], chosen_port: int | None, default_port: int, key: ClusterKey | None
+) -> tuple[grpc.aio.Server, int]:
+    """A server that is bound and not yet started, and its port."""
+    for _ in range(5):  # gRPC cannot adopt a socket, so another program may take the port between the two steps
+        sockets = listen(hosts, chosen_port, default_port, "--peer-port")
+        port = sockets[0].getsockname()[1]
+        for probe in sockets:
+            probe.close()
+        server = grpc.aio.server(
+            options=[*_OPTIONS, ("grpc.max_receive_message_length", _MESSAGE_BYTES if key else 4096)]
+        )
+        try:
+            for host in hosts:
+                if key is None:
+                    server.add_insecure_port(f"{host}:{port}")
+                else:
+                    own = key.certificates
+                    pair = (own.private_key, own.certificate)
+                    credentials = grpc.ssl_server_credentials([pair], own.authority, require_client_auth=True)
+                    server.add_secure_port(f"{host}:{port}", credentials)
+        except RuntimeError:
+            continue
+        return server, port
+    raise NetworkError(f"Cannot listen on port {port}. Choose another with --peer-port.")
+
+
+def caller_host(peer: str) -> str:
+    """The host in gRPC's name for a caller, such as ipv4:10.0.0.2:51000."""
+    return Address.parse(unquote(peer).partition(":")[2]).host

@@ -1,0 +1,234 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Nothing(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("kind", "message")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    message: str
+    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+
+class Model(_message.Message):
+    __slots__ = ("name", "commit", "fingerprint", "precision")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    commit: str
+    fingerprint: str
+    precision: str
+    def __init__(self, name: _Optional[str] = ..., commit: _Optional[str] = ..., fingerprint: _Optional[str] = ..., precision: _Optional[str] = ...) -> None: ...
+
+class Holding(_message.Message):
+    __slots__ = ("obstacle",)
+    OBSTACLE_FIELD_NUMBER: _ClassVar[int]
+    obstacle: str
+    def __init__(self, obstacle: _Optional[str] = ...) -> None: ...
+
+class Stage(_message.Message):
+    __slots__ = ("node_id", "node_name", "first_layer", "end_layer", "memory_bytes")
+    NODE_ID_FIELD_NUMBER: _ClassVar[int]
+    NODE_NAME_FIELD_NUMBER: _ClassVar[int]
+    FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    END_LAYER_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    node_id: str
+    node_name: str
+    first_layer: int
+    end_layer: int
+    memory_bytes: int
+    def __init__(self, node_id: _Optional[str] = ..., node_name: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
+
+class Blueprint(_message.Message):
+    __slots__ = ("plan_id", "model", "stages", "context", "kv_tokens", "reason", "spread", "requested_context")
+    PLAN_ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    SPREAD_FIELD_NUMBER: _ClassVar[int]
+    REQUESTED_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    plan_id: str
+    model: Model
+    stages: _containers.RepeatedCompositeFieldContainer[Stage]
+    context: int
+    kv_tokens: int
+    reason: str
+    spread: bool
+    requested_context: int
+    def __init__(self, plan_id: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., context: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., reason: _Optional[str] = ..., spread: _Optional[bool] = ..., requested_context: _Optional[int] = ...) -> None: ...
+
+class PlanId(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class Retired(_message.Message):
+    __slots__ = ("retired",)
+    RETIRED_FIELD_NUMBER: _ClassVar[int]
+    retired: bool
+    def __init__(self, retired: _Optional[bool] = ...) -> None: ...
+
+class Deployment(_message.Message):
+    __slots__ = ("blueprint", "state", "error", "requests", "idle_s")
+    BLUEPRINT_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    IDLE_S_FIELD_NUMBER: _ClassVar[int]
+    blueprint: Blueprint
+    state: str
+    error: str
+    requests: int
+    idle_s: float
+    def __init__(self, blueprint: _Optional[_Union[Blueprint, _Mapping]] = ..., state: _Optional[str] = ..., error: _Optional[str] = ..., requests: _Optional[int] = ..., idle_s: _Optional[float] = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("leased_bytes", "deployments")
+    class LeasedBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    LEASED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEPLOYMENTS_FIELD_NUMBER: _ClassVar[int]
+    leased_bytes: _containers.ScalarMap[str, int]
+    deployments: _containers.RepeatedCompositeFieldContainer[Deployment]
+    def __init__(self, leased_bytes: _Optional[_Mapping[str, int]] = ..., deployments: _Optional[_Iterable[_Union[Deployment, _Mapping]]] = ...) -> None: ...
+
+class Sampling(_message.Message):
+    __slots__ = ("seed", "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    seed: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    def __init__(self, seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ...) -> None: ...
+
+class TokenRequest(_message.Message):
+    __slots__ = ("plan_id", "tokens", "prompt_length", "max_length", "end_tokens", "sampling")
+    PLAN_ID_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    END_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    plan_id: str
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    prompt_length: int
+    max_length: int
+    end_tokens: _containers.RepeatedScalarFieldContainer[int]
+    sampling: Sampling
+    def __init__(self, plan_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+
+class Token(_message.Message):
+    __slots__ = ("id", "finish")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    finish: str
+    def __init__(self, id: _Optional[int] = ..., finish: _Optional[str] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ("dtype", "shape", "data")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Segment(_message.Message):
+    __slots__ = ("sequence", "start", "tokens", "pages", "outputs", "adapter")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    start: int
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    outputs: int
+    adapter: str
+    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., pages: _Optional[_Iterable[int]] = ..., outputs: _Optional[int] = ..., adapter: _Optional[str] = ...) -> None: ...
+
+class StateOp(_message.Message):
+    __slots__ = ("action", "sequence", "snapshot")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNSPECIFIED: _ClassVar[StateOp.Action]
+        SNAPSHOT: _ClassVar[StateOp.Action]
+        RESTORE: _ClassVar[StateOp.Action]
+        FREE: _ClassVar[StateOp.Action]
+    UNSPECIFIED: StateOp.Action
+    SNAPSHOT: StateOp.Action
+    RESTORE: StateOp.Action
+    FREE: StateOp.Action
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    action: StateOp.Action
+    sequence: int
+    snapshot: int
+    def __init__(self, action: _Optional[_Union[StateOp.Action, str]] = ..., sequence: _Optional[int] = ..., snapshot: _Optional[int] = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("id", "segments", "tensors", "state_ops")
+    class TensorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    STATE_OPS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    segments: _containers.RepeatedCompositeFieldContainer[Segment]
+    tensors: _containers.MessageMap[str, Tensor]
+    state_ops: _containers.RepeatedCompositeFieldContainer[StateOp]
+    def __init__(self, id: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Mapping[str, Tensor]] = ..., state_ops: _Optional[_Iterable[_Union[StateOp, _Mapping]]] = ...) -> None: ...
+
+class Hop(_message.Message):
+    __slots__ = ("plan_id", "stage", "step", "error")
+    PLAN_ID_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    plan_id: str
+    stage: int
+    step: Step
+    error: str
+    def __init__(self, plan_id: _Optional[str] = ..., stage: _Optional[int] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
