@@ -1,7 +1,7 @@
 """Finding models on this machine. Nothing here opens a connection."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,9 +22,11 @@ def cache_root() -> Path:
 class Library:
     cache: Path
     named: Mapping[str, Path]  # folders that this node's owner gave on the command line
+    models_dirs: Sequence[Path] = ()
 
     def find(self, name: ModelName) -> Folder | None:
-        path = self.named.get(name.repo) or self._snapshot(name)
+        plain = (root / name.repo for root in self.models_dirs if (root / name.repo / "config.json").is_file())
+        path = self.named.get(name.repo) or next(plain, None) or self._snapshot(name)
         return Folder(path) if path and path.is_dir() else None
 
     def commit(self, folder: Folder) -> str | None:
@@ -33,7 +35,15 @@ class Library:
 
     def names(self) -> list[ModelName]:
         cached = (entry.name.removeprefix("models--").replace("--", "/") for entry in self.cache.glob("models--*"))
-        return [ModelName(repo) for repo in [*self.named, *sorted(cached)]]
+        plain = (
+            config.parent.relative_to(root).as_posix()
+            for root in self.models_dirs
+            for config in [*root.glob("*/config.json"), *root.glob("*/*/config.json")]
+        )
+        return [ModelName(repo) for repo in dict.fromkeys([*self.named, *sorted(plain), *sorted(cached)])]
+
+    def places(self) -> str:
+        return " or ".join(map(str, [*self.models_dirs, self.cache]))
 
     def _snapshot(self, name: ModelName) -> Path | None:
         repo = self.cache / f"models--{name.repo.replace('/', '--')}"

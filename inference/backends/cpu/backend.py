@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-
 from inference.backends.base import Stored, positions_of
 from inference.backends.cpu import attention, matmul, packing, pointwise
 from inference.backends.cpu.packing import Matrix

@@ -1,0 +1,35 @@
+"""The few kinds of failure that the API and the command line show."""
+
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    """The values are the error codes that clients see."""
+
+    INVALID = "invalid_request"
+    TOO_LONG = "context_length_exceeded"
+    UNRUNNABLE = "model_not_supported"
+    DOES_NOT_FIT = "model_does_not_fit"
+    NO_KEY = "invalid_api_key"
+    FORBIDDEN = "forbidden"
+    NOT_FOUND = "model_not_found"
+    INTERNAL = "internal_error"
+    BUSY = "cluster_busy"
+    PLAN_LOST = "node_lost"  # a new plan may cure it
+    UNAVAILABLE = "unavailable"
+
+    @property
+    def status(self) -> int:
+        """Clients retry a 5xx, so a fault that will not pass by itself is a 4xx."""
+        passing = dict.fromkeys((Kind.BUSY, Kind.PLAN_LOST, Kind.UNAVAILABLE), 503)
+        return {Kind.NO_KEY: 401, Kind.FORBIDDEN: 403, Kind.NOT_FOUND: 404, Kind.INTERNAL: 500, **passing}.get(
+            self, 400
+        )
+
+
+class Failure(Exception):
+    """The message gives the cause and the remedy."""
+
+    def __init__(self, kind: Kind, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.kind, self.message, self.param = kind, message, param

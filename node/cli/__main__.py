@@ -1,0 +1,3 @@
+from node.cli.entry import hearth
+
+hearth()

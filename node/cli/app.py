@@ -1,0 +1,51 @@
+"""The commands, and the one place where a failure becomes a message and an exit status."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from api.errors import Failure
+from node.cli import chat, demo, pairing, start, status
+from node.terminal import plain
+
+app = typer.Typer(
+    help="Run a language model across the computers in your home.",
+    epilog="Every option is also an environment variable: --state-dir is HEARTH_STATE_DIR.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (start.start, demo.demo, chat.chat, status.status, pairing.invite, pairing.join):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        from networking.version import WIRE_VERSION
+
+        print(f"Hearth {version('hearth-node')}, wire version {WIRE_VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would log every unpaired neighbour's handshake
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # our children exec at once
+    os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # only the system's resolver knows `attic.local`
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    try:
+        app()
+    except Failure as failure:
+        sys.exit(f"Error: {plain(failure.message)}")

@@ -1,0 +1,95 @@
+"""`node chat`."""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from api.errors import Failure, Kind
+from node.cli.children import child_node
+from node.cli.client import Client, Json
+from node.cli.options import DEFAULT_STATE_DIR, OfflineOption, StateDirOption, as_failures, option
+from node.settings import STARTER_MODEL
+from node.terminal import plain, say
+
+_TEMPERATURE = 0.6  # the API's own default, 1, makes small models ramble
+
+
+def chat(
+    model: Annotated[str | None, typer.Argument(help="Default: the loaded model, else one on disk.")] = None,
+    prompt: Annotated[str | None, option("--prompt", "Answer this and exit.", "-p")] = None,
+    offline: OfflineOption = False,
+    state_dir: StateDirOption = DEFAULT_STATE_DIR,
+) -> None:
+    """Chat in the terminal. If no node is running, a temporary one is started on loopback.
+
+    Example: node chat HuggingFaceTB/SmolLM2-360M-Instruct:q8 -p "Why is the sky blue?"
+    """
+    with _node(state_dir, model, offline) as (client, name):
+        if name is None and not client.call("/v1/models")["data"]:
+            name = STARTER_MODEL
+            _note(f"No model is on this machine yet; asking for {name}.")
+        if prompt is None and sys.stdin.isatty():
+            _converse(client, name)
+        else:
+            _answer(client, name, [{"role": "user", "content": sys.stdin.read() if prompt is None else prompt}])
+
+
+@contextmanager
+def _node(state_dir: Path, model: str | None, offline: bool) -> Iterator[tuple[Client, str | None]]:
+    """A node, and the name by which it knows the model."""
+    if client := Client.find(state_dir):
+        yield client, model
+        return
+    from node.named_models import named_models
+
+    with as_failures():
+        names, library = named_models([model] if model else [])
+    arguments = ["--no-api", *(["--offline"] * offline), *(["--model", model] if model and library.named else [])]
+    with tempfile.TemporaryDirectory(prefix="hearth-chat-") as folder, child_node(Path(folder), arguments) as client:
+        yield client, str(names[0]) if names else None
+
+
+def _converse(client: Client, model: str | None) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` editing and history)
+    _note("Ctrl-C stops an answer, /new starts afresh, and Ctrl-D leaves.")
+    messages: list[Json] = []
+    while True:
+        try:
+            line = input("\nYou: ").strip()
+        except (EOFError, KeyboardInterrupt):
+            say()
+            return
+        if line == "/new":
+            messages = []
+        elif line:
+            question = {"role": "user", "content": line}
+            try:
+                model, text = _answer(client, model, [*messages, question])
+                messages += [question, {"role": "assistant", "content": text}]
+            except KeyboardInterrupt:
+                _note("\nStopped; that exchange is left out of the conversation.")
+            except Failure as failure:
+                _note(failure.message + (" Type /new to start afresh." if failure.kind is Kind.TOO_LONG else ""))
+
+
+def _answer(client: Client, model: str | None, messages: list[Json]) -> tuple[str | None, str]:
+    """Print the answer as it comes. Returns the model that gave it, and its text."""
+    text = ""
+    for chunk in client.stream(
+        "/v1/chat/completions", {"model": model, "messages": messages, "temperature": _TEMPERATURE}
+    ):
+        model, piece = chunk["model"], chunk["choices"][0]["delta"].get("content", "")
+        say(piece, end="")
+        text += piece
+    say()
+    return model, text
+
+
+def _note(text: str) -> None:
+    print(plain(text), file=sys.stderr, flush=True)

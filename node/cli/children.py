@@ -1,0 +1,49 @@
+"""Nodes that `demo` and `chat` run for themselves, on loopback, for as long as they last."""
+
+import os
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from api.errors import Failure, Kind
+from node.cli.client import Client
+from node.lifeline import python_module
+
+_STOP_S = 15
+# The user's other HEARTH_ variables describe their own node, and would pull these into its cluster or onto its ports.
+_INHERITED = ("HEARTH_CACHE_DIR", "HEARTH_ISA", "HEARTH_MEMORY", "HEARTH_THREADS", "HEARTH_CONTEXT")
+
+
+@contextmanager
+def child_node(state_dir: Path, arguments: Sequence[str], cluster_key: str | None = None) -> Iterator[Client]:
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("HEARTH_") or k in _INHERITED}
+    if cluster_key:
+        environment["HEARTH_CLUSTER_KEY"] = cluster_key  # arguments are visible to every user
+    command = [
+        *python_module("node.cli"),
+        "start",
+        "--supervised",
+        "--interface",
+        "lo",
+        "--no-mdns",
+        "--peer-port",
+        "0",
+    ]
+    before = Client.find(state_dir)
+    process = subprocess.Popen(
+        [*command, "--state-dir", str(state_dir), *arguments], stdin=subprocess.PIPE, env=environment, process_group=0
+    )
+    try:
+        while not (client := Client.find(state_dir)) or (before and client.path == before.path):
+            if process.poll() is not None:
+                raise Failure(Kind.UNAVAILABLE, "A node could not start; its reason is above.")
+            time.sleep(0.05)
+        yield client
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_S)
+        process.kill()
+        process.wait()

@@ -1,0 +1,72 @@
+"""Talking to a running node through its control socket, with the standard library alone."""
+
+import json
+import socket
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection, HTTPException, HTTPResponse
+from pathlib import Path
+from typing import Any
+
+from api.errors import Failure, Kind
+from node.state import StateDir
+
+Json = dict[str, Any]
+_ANSWER_S = 60
+
+
+class Client:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def find(cls, state_dir: Path) -> "Client | None":
+        """A killed node leaves its record behind, so only a socket that accepts counts."""
+        for path in StateDir(state_dir).sockets():
+            with socket.socket(socket.AF_UNIX) as probe:
+                if probe.connect_ex(str(path)) == 0:
+                    return cls(path)
+        return None
+
+    @classmethod
+    def require(cls, state_dir: Path) -> "Client":
+        if client := cls.find(state_dir):
+            return client
+        raise Failure(
+            Kind.UNAVAILABLE, f"No node is running from {state_dir}. Run `node start`, or give its --state-dir."
+        )
+
+    def call(self, route: str, body: Json | None = None) -> Json:
+        with self._response(route, body, _ANSWER_S) as response:
+            return _checked(response.read())
+
+    def stream(self, route: str, body: Json) -> Iterator[Json]:
+        with self._response(route, body | {"stream": True}, timeout_s=None) as response:
+            if response.status != 200:
+                _checked(response.read())
+            for line in response:
+                if line.startswith(b"data: [DONE]"):
+                    return
+                if line.startswith(b"data: "):
+                    yield _checked(line.removeprefix(b"data: "))
+            raise ConnectionResetError("the answer was cut off")
+
+    @contextmanager
+    def _response(self, route: str, body: Json | None, timeout_s: float | None) -> Iterator[HTTPResponse]:
+        try:
+            with closing(HTTPConnection("localhost")) as connection:
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.settimeout(timeout_s)
+                connection.sock.connect(str(self.path))
+                connection.request("GET" if body is None else "POST", route, None if body is None else json.dumps(body))
+                with connection.getresponse() as response:
+                    yield response
+        except (OSError, HTTPException) as error:
+            raise Failure(Kind.UNAVAILABLE, f"The node stopped answering ({error}). See its terminal.") from error
+
+
+def _checked(data: bytes) -> Json:
+    answer: Json = json.loads(data)
+    if "error" in answer:
+        raise Failure(Kind(answer["error"]["code"]), answer["error"]["message"])
+    return answer

@@ -1,0 +1,41 @@
+"""The two programs, `hearth` and `node`. This file imports almost nothing: every run of Node.js may pass through it."""
+
+import os
+import sys
+
+# Later commands are kept too, so that their arrival takes nothing away from Node.js.
+COMMANDS = {"start", "demo", "chat", "status", "invite", "join"}
+_RESERVED = {"doctor", "models", "pull", "rm", "check", "bench", "leave"}
+
+
+def hearth() -> None:
+    if sys.platform == "win32":
+        sys.exit("Hearth runs on Linux and macOS. On Windows, install it under WSL.")
+    from node.cli.app import main
+
+    main()
+
+
+def node() -> None:
+    ours = len(sys.argv) > 1 and sys.argv[1] in {*COMMANDS, *_RESERVED, "--help"}
+    if not ours and (nodejs := _next_node()):
+        import signal
+
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and Node.js would inherit that
+            signal.signal(number, signal.SIG_DFL)
+        os.execv(nodejs, [nodejs, *sys.argv[1:]])
+    hearth()
+
+
+def _next_node() -> str | None:
+    """The first `node` on PATH that is not Hearth. Two copies of Hearth would hand over to each other for ever."""
+    for folder in os.get_exec_path():
+        path = os.path.join(folder, "node")  # noqa: PTH118
+        if os.access(path, os.X_OK):
+            try:
+                with open(path, "rb") as file:  # noqa: PTH123
+                    if b"node.cli.entry" not in file.read(4096):
+                        return path
+            except OSError:
+                continue
+    return None

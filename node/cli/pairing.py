@@ -1,0 +1,49 @@
+"""`node invite` and `node join`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from node.cli.client import Client
+from node.cli.options import DEFAULT_STATE_DIR, InterfaceOption, JsonOption, StateDirOption, as_failures, option
+from node.state import StateDir
+from node.terminal import members_line, say
+
+
+def invite(as_json: JsonOption = False, state_dir: StateDirOption = DEFAULT_STATE_DIR) -> None:
+    """Show a one-time code that lets another machine join this cluster.
+
+    Example: node invite
+    """
+    answer = Client.require(state_dir).call("/control/invite", {})
+    if as_json:
+        say(json.dumps(answer))
+        return
+    say(f"On the other device, run:\n\n    node join {answer['code']}\n")
+    say(f"The code works once, for {answer['expires_in_s'] // 60} minutes, while this node runs.")
+    say(f"If that device does not see this one, add: --peer {answer['peers'][0]}")
+
+
+def join(
+    code: Annotated[str, typer.Argument(help="The code that `node invite` showed.")],
+    peer: Annotated[
+        str | None, option("--peer", "The inviting node, where mDNS does not find it.", metavar="HOST:PORT")
+    ] = None,
+    state_dir: StateDirOption = DEFAULT_STATE_DIR,
+    interface: InterfaceOption = None,
+) -> None:
+    """Join the cluster that made an invite. This machine's nodes leave the one they were in.
+
+    Example: node join 7K3M9-QX870
+    """
+    if client := Client.find(state_dir):
+        say(f"Joined. {members_line(client.call('/control/join', {'code': code, 'peer': peer}))}")
+        return
+    import asyncio
+
+    from node.joining import join_while_stopped
+
+    with as_failures():
+        address = asyncio.run(join_while_stopped(StateDir(state_dir), code, peer, interface or ()))
+    say(f"Joined the cluster of {address}. Now run `node start`.")

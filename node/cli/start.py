@@ -1,0 +1,108 @@
+"""`node start`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from api.errors import Failure, Kind
+from node.cli.options import DEFAULT_STATE_DIR, InterfaceOption, OfflineOption, StateDirOption, as_failures, option
+from node.settings import Settings
+from node.terminal import log_to_terminal
+
+_PORT = {"min": 0, "max": 65535, "metavar": "PORT"}
+
+
+def start(
+    model: Annotated[
+        list[str] | None,
+        option("--model", "Load at start: a Hub id or a folder, with optional :q4. Repeatable.", metavar="M"),
+    ] = None,
+    models_dir: Annotated[
+        list[Path] | None, option("--models-dir", "Also look for models in this folder. Repeatable.", metavar="DIR")
+    ] = None,
+    name: Annotated[str | None, option("--name", "This node's name. Default: the host name.")] = None,
+    state_dir: StateDirOption = DEFAULT_STATE_DIR,
+    memory: Annotated[
+        str | None,
+        option("--memory", "For weights, cache and working space: 8GB, or 90%. Default: 80% of what is free."),
+    ] = None,
+    threads: Annotated[
+        int | None, option("--threads", "Default: one for each core.", min=1, max=1024, metavar="N")
+    ] = None,
+    backend: Annotated[str, option("--backend", "auto or cpu.")] = "auto",
+    context: Annotated[
+        int | None,
+        option("--context", "Tokens a conversation. Default: the model's, up to 32768.", min=2, max=2**31, metavar="N"),
+    ] = None,
+    spread: Annotated[bool, option("--spread", "Use every node, not the fewest that fit.")] = False,
+    offline: OfflineOption = False,
+    api_port: Annotated[int | None, option("--api-port", "Default: 8415, or the next that is free.", **_PORT)] = None,
+    no_api: Annotated[bool, option("--no-api", "Lend memory and compute, and serve no HTTP.")] = False,
+    peer_port: Annotated[int | None, option("--peer-port", "Default: 8416, or the next that is free.", **_PORT)] = None,
+    interface: InterfaceOption = None,
+    peer: Annotated[
+        list[str] | None,
+        option("--peer", "Another node; one is enough to learn the rest. Repeatable.", metavar="HOST:PORT"),
+    ] = None,
+    no_mdns: Annotated[bool, option("--no-mdns", "Neither announce this node nor look for others.")] = False,
+    cluster_key: Annotated[
+        str | None, option("--cluster-key", "A shared secret, in place of pairing.", metavar="K")
+    ] = None,
+    is_open: Annotated[
+        bool, option("--open", "No pairing: anyone on the network can join and use the cluster.")
+    ] = False,
+    api_key: Annotated[
+        str | None, option("--api-key", "For other devices. Default: made once and kept.", metavar="K")
+    ] = None,
+    no_api_key: Annotated[bool, option("--no-api-key", "Let other devices use the API without a key.")] = False,
+    allow_origin: Annotated[
+        list[str] | None, option("--allow-origin", "Let pages from this origin call the API. Repeatable.", metavar="O")
+    ] = None,
+    supervised: Annotated[bool, option("--supervised", "", hidden=True)] = False,
+) -> None:
+    """Run a node.
+
+    Example: node start --memory 8GB --model HuggingFaceTB/SmolLM2-1.7B-Instruct:q4
+    """
+    mistakes = {
+        "--open and --cluster-key contradict each other. Drop one.": is_open and cluster_key,
+        "--api-key and --no-api-key contradict each other. Drop one.": api_key and no_api_key,
+        "A key cannot be empty. Give one, or leave the option out.": "" in (cluster_key, api_key),
+        f"There is no {backend!r} back end; models run on the CPU. Use --backend auto.": backend not in ("auto", "cpu"),
+        "--allow-origin takes a scheme and a host, such as http://localhost:3000.": any(
+            origin != "*" and "://" not in origin for origin in allow_origin or ()
+        ),
+    }
+    for message, made in mistakes.items():
+        if made:
+            raise Failure(Kind.INVALID, message)
+    settings = Settings(
+        state_dir=state_dir,
+        name=name,
+        models=model or (),
+        models_dirs=models_dir or (),
+        memory=memory,
+        threads=threads,
+        context=context,
+        spread=spread,
+        offline=offline,
+        api_port=api_port,
+        no_api=no_api,
+        peer_port=peer_port,
+        interfaces=interface or (),
+        peers=peer or (),
+        no_mdns=no_mdns,
+        cluster_key=cluster_key,
+        open=is_open,
+        api_key=api_key,
+        no_api_key=no_api_key,
+        allowed_origins=allow_origin or (),
+        supervised=supervised,
+    )
+    import asyncio
+
+    from node.daemon import run_until_stopped
+
+    log_to_terminal(logging.WARNING if supervised else logging.INFO)
+    with as_failures():
+        asyncio.run(run_until_stopped(settings))

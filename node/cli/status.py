@@ -1,0 +1,25 @@
+"""`node status`."""
+
+import json
+
+from node.cli.client import Client
+from node.cli.options import DEFAULT_STATE_DIR, JsonOption, StateDirOption
+from node.terminal import PAIRING_HINT, members_line, model_lines, nearby_lines, say
+
+
+def status(as_json: JsonOption = False, state_dir: StateDirOption = DEFAULT_STATE_DIR) -> None:
+    """Show the cluster: its nodes, its models, and who is nearby.
+
+    Example: node status --json
+    """
+    client = Client.require(state_dir)
+    cluster = client.call("/cluster")
+    if as_json:
+        say(json.dumps(cluster, indent=2))
+        return
+    if urls := client.call("/control/about")["urls"]:
+        say(f"Chat:    {'  '.join(urls)}")
+    for line in [members_line(cluster), *nearby_lines(cluster), *(model_lines(cluster) or ["Model:   none loaded"])]:
+        say(line)
+    if cluster["nearby"]:
+        say(PAIRING_HINT)

@@ -1,0 +1,88 @@
+"""What to do about a request for a model, given a survey. No I/O: placement.py carries it out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from api.errors import Failure, Kind
+from node.cluster.survey import Survey
+from node.cluster.values import Blueprint, Deployment, Model, Node, Wishes
+from partitioning.plan import Device, ModelCosts, Plan
+from partitioning.planner import choose_context, make_plan, wanted_context
+from partitioning.refusal import explain_refusal
+
+
+@dataclass(frozen=True)
+class Demand:
+    model: Model
+    costs: ModelCosts
+    lighter: Mapping[str, ModelCosts]  # the same model at lower precisions, by name
+
+
+@dataclass(frozen=True)
+class Adopt:
+    blueprint: Blueprint
+    final: bool  # False if a better plan waits for this one to be idle
+
+
+@dataclass(frozen=True)
+class Deploy:
+    blueprint: Blueprint
+    retire: Sequence[Deployment]
+
+
+def decide(plan_id: str, demand: Demand, wishes: Wishes, survey: Survey, able: Sequence[Node]) -> Adopt | Deploy:
+    """`able` are the nodes that hold the model or may fetch it. Raises BUSY where waiting will help."""
+    model, costs = demand.model, demand.costs
+    current = [deployment for deployment in survey.running() if deployment.blueprint.model.key == model.key]
+    for deployment in current:
+        if wishes.context is None or deployment.blueprint.plan.context >= wanted_context(costs, wishes.context):
+            return _adopt_or_improve(plan_id, deployment, costs, wishes, survey, able)
+
+    whole = [Device(node.id, node.name, node.memory_bytes) for node in able]
+    context = choose_context(whole, costs, wishes.context)
+    if context is None:
+        numbers = explain_refusal(whole, costs, wishes.context, demand.lighter)
+        raise Failure(Kind.DOES_NOT_FIT, f"{model.name} does not fit. {numbers}", "model")
+
+    idle = [d for d in reversed(survey.running()) if d.idle and d not in current]  # least recently used first
+    for count in range(len(idle) + 1):
+        leaving = [*current, *idle[:count]]
+        if plan := make_plan(plan_id, survey.free_memory(able, leaving), costs, context, spread=wishes.spread):
+            for deployment in reversed(idle[:count]):  # spare those whose memory turned out not to be needed
+                others = [other for other in leaving if other is not deployment]
+                if _has_room(plan, survey.free_memory(able, others)):
+                    leaving = others
+            return Deploy(Blueprint(model, _explained(plan, costs, wishes), wishes), leaving)
+    busy = ", ".join(d.blueprint.model.name for d in survey.running() if not d.idle) or "another model"
+    raise Failure(Kind.BUSY, f"{model.name} needs memory that {busy} is using. Try again when that is idle.")
+
+
+def _adopt_or_improve(
+    plan_id: str, deployment: Deployment, costs: ModelCosts, own: Wishes, survey: Survey, able: Sequence[Node]
+) -> Adopt | Deploy:
+    """Nodes that joined since may restore a shortened context, or take their share of a spread."""
+    old = deployment.blueprint
+    wishes = Wishes(old.wishes.context or own.context, old.wishes.spread or own.spread)
+    devices = survey.free_memory(able, [deployment])
+    context = choose_context(devices, costs, wishes.context)
+    plan = make_plan(plan_id, devices, costs, context, spread=wishes.spread) if context else None
+    if plan is None:
+        return Adopt(old, final=True)
+    longer = plan.context > old.plan.context
+    wider = wishes.spread and len(plan.stages) > len(old.plan.stages) and plan.context >= old.plan.context
+    if deployment.idle and (longer or wider):
+        return Deploy(Blueprint(old.model, _explained(plan, costs, wishes), wishes), [deployment])
+    return Adopt(old, final=not (longer or wider))
+
+
+def _has_room(plan: Plan, devices: Sequence[Device]) -> bool:
+    free = {device.id: device.memory_bytes for device in devices}
+    return all(stage.memory_bytes <= free[stage.node_id] for stage in plan.stages)
+
+
+def _explained(plan: Plan, costs: ModelCosts, wishes: Wishes) -> Plan:
+    if plan.context < (wanted := wanted_context(costs, wishes.context)):
+        return replace(plan, reason=f"{plan.reason}; context shortened from {wanted} to fit the cluster's memory")
+    if wishes.context and plan.context < wishes.context:
+        return replace(plan, reason=f"{plan.reason}; the model's own context is shorter than --context")
+    return plan

@@ -1,0 +1,154 @@
+"""The owner of a plan. It loads the stages, keeps their leases, and turns requests into steps and steps into tokens."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+
+from api.errors import Failure, Kind
+from inference.request import Draw, Sampling, Token, TokenRequest
+from inference.scheduler import Scheduler
+from inference.step import PAGE_TOKENS, Step
+from node.cluster.peer import Directory, Worker
+from node.cluster.stage import Stage
+from node.cluster.values import Deployment, Hop, State
+from node.failures import as_failure
+from partitioning import plan
+
+RENEW_S = 1.0
+_FIRST_TOKEN = TokenRequest((0,), 1, 2, frozenset(), Sampling(temperature=0))
+
+
+class Driver:
+    def __init__(self, stage: Stage, directory: Directory) -> None:
+        self.blueprint, self._stage, self._directory = stage.blueprint, stage, directory
+        self._plan = stage.blueprint.plan
+        self._scheduler = Scheduler(self._plan.kv_tokens // PAGE_TOKENS)
+        self._listeners: dict[int, asyncio.Queue[Token | Failure]] = {}  # by sequence
+        self._under_way: dict[int, asyncio.Future[Hop]] = {}  # by step
+        self._news, self._settled = asyncio.Event(), asyncio.Event()
+        self._requests, self._last_used = 0, asyncio.get_running_loop().time()
+        self.failure: Failure | None = None
+        self._work = asyncio.create_task(self._run())
+        self.task = asyncio.create_task(self._release_afterwards())
+
+    def deployment(self) -> Deployment:
+        state = State.FAILED if self.failure else State.READY if self._settled.is_set() else State.LOADING
+        idle_s = 0 if self._requests else asyncio.get_running_loop().time() - self._last_used
+        return Deployment(self.blueprint, state, self.failure.message if self.failure else "", self._requests, idle_s)
+
+    def stop(self, failure: Failure) -> None:
+        """End every request with `failure`. `task` finishes when every stage's memory is free."""
+        if self.failure is None:
+            self.failure, self._last_used = failure, asyncio.get_running_loop().time()
+            self._settled.set()
+            self._work.cancel()
+            for listener in self._listeners.values():
+                listener.put_nowait(failure)
+
+    async def generate(self, request: TokenRequest) -> AsyncGenerator[Token | None, None]:
+        """A request that is already at its greatest length just waits for the model."""
+        if not 0 < request.prompt_length <= len(request.tokens) <= request.max_length <= self._plan.context:
+            raise Failure(Kind.INVALID, f"The request does not fit the plan's context of {self._plan.context} tokens.")
+        self._requests += 1
+        try:
+            await self._settled.wait()
+            if self.failure:
+                raise self.failure
+            yield None
+            if len(request.tokens) < request.max_length:
+                sequence = self._submit(request)
+                try:
+                    while (token := await self._next_token(sequence)).finish is None:
+                        yield token
+                    yield token
+                finally:
+                    self._withdraw(sequence)
+        finally:
+            self._requests -= 1
+            self._last_used = asyncio.get_running_loop().time()
+
+    def take_back(self, hop: Hop) -> None:
+        if (trip := self._under_way.get(hop.step.id)) and not trip.done():
+            trip.set_result(hop)
+
+    def _submit(self, request: TokenRequest) -> int:
+        if self.failure:
+            raise self.failure
+        sequence = self._scheduler.add(request)
+        self._listeners[sequence] = asyncio.Queue()
+        self._news.set()
+        return sequence
+
+    async def _next_token(self, sequence: int) -> Token:
+        result = await self._listeners[sequence].get()
+        if isinstance(result, Failure):
+            raise result
+        return result
+
+    def _withdraw(self, sequence: int) -> None:
+        self._scheduler.remove(sequence)
+        del self._listeners[sequence]
+        self._news.set()
+
+    async def _run(self) -> None:
+        name = self.blueprint.model.name
+        try:
+            async with asyncio.TaskGroup() as group:
+                for stage in self._plan.stages:
+                    group.create_task(self._keep_lease(stage))
+                loads = [group.create_task(self._load(stage)) for stage in self._plan.stages]
+                await asyncio.gather(*loads)
+                group.create_task(self._schedule(await self._stage.load(), group))
+                sequence = self._submit(_FIRST_TOKEN)
+                await self._next_token(sequence)
+                self._withdraw(sequence)
+                self._last_used = asyncio.get_running_loop().time()
+                self._settled.set()
+        except Exception as error:  # noqa: BLE001
+            cause = as_failure(error)
+            self.stop(Failure(cause.kind, f"{name} stopped. {cause.message}"))
+
+    async def _load(self, stage: plan.Stage) -> None:
+        await self._directory.peer(stage.node_id, stage.node_name).load(self._plan.id)
+
+    async def _keep_lease(self, stage: plan.Stage) -> None:
+        while True:
+            await self._directory.peer(stage.node_id, stage.node_name).renew(self._plan.id)
+            await asyncio.sleep(RENEW_S)
+
+    async def _release_afterwards(self) -> None:
+        async def release(stage: plan.Stage) -> None:
+            with suppress(Failure):  # a lease that cannot be released expires
+                await self._directory.peer(stage.node_id, stage.node_name).release(self._plan.id)
+
+        await asyncio.wait([self._work])
+        await asyncio.gather(*map(release, self._plan.stages))
+
+    async def _schedule(self, worker: Worker, group: asyncio.TaskGroup) -> None:
+        """Keep one step under way for each stage, where there is that much to do."""
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            while len(self._under_way) < len(self._plan.stages) and (work := self._scheduler.schedule()):
+                step, draws = work
+                self._under_way[step.id] = asyncio.get_running_loop().create_future()
+                self._stage.inbox.put_nowait(Hop(self._plan.id, 0, step))
+                group.create_task(self._finish_step(worker, step, draws))
+
+    async def _finish_step(self, worker: Worker, step: Step, draws: list[Draw]) -> None:
+        hop = await self._under_way[step.id]
+        try:
+            if hop.error:
+                raise Failure(Kind.INTERNAL, hop.error)
+            token_ids = await worker.sample(hop.step, draws) if draws else []
+            for sequence, token in self._scheduler.complete(step, token_ids).items():
+                self._listeners[sequence].put_nowait(token)
+        except Failure as failure:
+            if failure.kind is Kind.PLAN_LOST:
+                raise
+            for segment in step.segments:  # only the requests in this step are affected
+                self._scheduler.remove(segment.sequence)
+                if listener := self._listeners.get(segment.sequence):
+                    listener.put_nowait(failure)
+        del self._under_way[step.id]
+        self._news.set()

@@ -1,0 +1,95 @@
+"""This node as a `Peer`: it keeps the account of its memory, and the stages and drivers that live here."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from api.errors import Failure, Kind
+from inference.request import Token, TokenRequest
+from node.cluster.driver import Driver
+from node.cluster.peer import Directory, Workshop
+from node.cluster.stage import Stage
+from node.cluster.values import Blueprint, Hop, Model, Node, Status
+
+_FAILURE_SHOWN_S = 60
+
+
+class Host:
+    def __init__(self, node: Node, directory: Directory, workshop: Workshop) -> None:
+        self._node, self._directory, self._workshop = node, directory, workshop
+        self._stages: dict[str, Stage] = {}  # both by plan id
+        self._drivers: dict[str, Driver] = {}
+
+    async def status(self) -> Status:
+        for plan_id, driver in list(self._drivers.items()):
+            if driver.task.done() and driver.deployment().idle_s > _FAILURE_SHOWN_S:
+                del self._drivers[plan_id]
+        leases = {plan_id: stage.share.memory_bytes for plan_id, stage in self._stages.items()}
+        return Status(leases, tuple(driver.deployment() for driver in self._drivers.values()))
+
+    async def inspect(self, model: Model) -> str:
+        return await self._workshop.obstacle(model)
+
+    async def reserve(self, blueprint: Blueprint) -> None:
+        plan = blueprint.plan
+        index = next((i for i, stage in enumerate(plan.stages) if stage.node_id == self._node.id), None)
+        if index is None:
+            raise Failure(Kind.PLAN_LOST, f"{self._node.name} has no part in that plan.")
+        # Leases are asked for in the order of node ids, so of two racing plans one meets this, and adopts the other.
+        if any(stage.blueprint.model.key == blueprint.model.key for stage in self._stages.values()):
+            raise Failure(Kind.BUSY, f"{self._node.name} holds {blueprint.model.name} for another plan.")
+        leased_bytes = sum(stage.share.memory_bytes for stage in self._stages.values())
+        if leased_bytes + plan.stages[index].memory_bytes > self._node.memory_bytes:
+            raise Failure(Kind.BUSY, f"The memory of {self._node.name} is taken by other models.")
+        self._stages[plan.id] = stage = Stage(blueprint, index, self._directory, self._workshop)
+        stage.task.add_done_callback(lambda _: self._stages.pop(plan.id))
+
+    async def renew(self, plan_id: str) -> None:
+        self._stage(plan_id).renew()
+
+    async def release(self, plan_id: str) -> None:
+        if stage := self._stages.get(plan_id):
+            if not stage.task.cancelling():
+                stage.task.cancel()
+            await asyncio.wait([stage.task])
+
+    async def load(self, plan_id: str) -> None:
+        await self._stage(plan_id).load()
+
+    async def drive(self, plan_id: str) -> None:
+        if plan_id not in self._drivers:
+            self._drivers[plan_id] = Driver(self._stage(plan_id), self._directory)
+
+    async def retire(self, plan_id: str) -> bool:
+        if driver := self._drivers.get(plan_id):
+            if not driver.failure and not driver.deployment().idle:
+                return False
+            await self._dismiss(driver, f"{driver.blueprint.model.name} was unloaded.")
+        return True
+
+    def generate(self, plan_id: str, request: TokenRequest) -> AsyncGenerator[Token | None, None]:
+        if plan_id not in self._drivers:
+            raise Failure(Kind.PLAN_LOST, f"{self._node.name} no longer runs that plan.")
+        return self._drivers[plan_id].generate(request)
+
+    async def ring(self, hops: AsyncIterator[Hop]) -> None:
+        async for hop in hops:
+            stage = self._stage(hop.plan_id)
+            if hop.stage == stage.index:
+                stage.inbox.put_nowait(hop)
+            elif driver := self._drivers.get(hop.plan_id):
+                driver.take_back(hop)
+
+    async def vacate(self) -> None:
+        """Give up every plan."""
+        await asyncio.gather(*(self._dismiss(d, f"{self._node.name} has left.") for d in list(self._drivers.values())))
+        await asyncio.gather(*map(self.release, list(self._stages)))
+
+    async def _dismiss(self, driver: Driver, why: str) -> None:
+        self._drivers.pop(driver.blueprint.plan.id, None)
+        driver.stop(Failure(Kind.PLAN_LOST, why))
+        await asyncio.wait([driver.task])
+
+    def _stage(self, plan_id: str) -> Stage:
+        if plan_id not in self._stages:
+            raise Failure(Kind.PLAN_LOST, f"{self._node.name} no longer holds its layers.")
+        return self._stages[plan_id]

@@ -1,0 +1,69 @@
+"""The seams of the cluster logic: other nodes, and this node's workers. Every method may raise `Failure`."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import NoReturn, Protocol
+
+from inference.request import Draw, Token, TokenRequest
+from inference.step import Step
+from node.cluster.values import Blueprint, Hop, Model, Node, Status
+
+
+class Peer(Protocol):
+    """What any node can ask of any node, itself included. One that cannot be reached fails with PLAN_LOST."""
+
+    async def status(self) -> Status: ...
+
+    async def inspect(self, model: Model) -> str:
+        """Why the node cannot run layers of this model; empty if it holds the model or may fetch it."""
+
+    async def reserve(self, blueprint: Blueprint) -> None:
+        """Lease the memory of the node's stage. BUSY if it is taken, or if another plan has the same model there."""
+
+    async def renew(self, plan_id: str) -> None:
+        """Extend the lease. If the stage has failed, raise why."""
+
+    async def release(self, plan_id: str) -> None:
+        """End the lease, and return when its memory is free."""
+
+    async def load(self, plan_id: str) -> None:
+        """Load the leased stage, and return when it can run steps."""
+
+    async def drive(self, plan_id: str) -> None:
+        """Hand the plan to its first stage, which loads the others and renews their leases from now on."""
+
+    async def retire(self, plan_id: str) -> bool:
+        """Ask a driver to unload its plan. False if requests are running."""
+
+    def generate(self, plan_id: str, request: TokenRequest) -> AsyncGenerator[Token | None, None]:
+        """None once the model is ready and the request accepted, then its tokens. Closing it stops the work."""
+
+    async def ring(self, hops: AsyncIterator[Hop]) -> None:
+        """Take steps from the stage before, for as long as the plan lasts."""
+
+
+class Directory(Protocol):
+    def nodes(self) -> list[Node]:
+        """The live members, this node first."""
+
+    def peer(self, node_id: str, name: str) -> Peer:
+        """`name` is for messages, should the node be gone."""
+
+
+class Worker(Protocol):
+    """A loaded stage. It runs calls in the order in which they are made."""
+
+    async def forward(self, step: Step) -> Step: ...
+
+    async def sample(self, step: Step, draws: Sequence[Draw]) -> list[int]: ...
+
+    async def watch(self) -> NoReturn:
+        """Raise when the worker dies."""
+
+
+class Workshop(Protocol):
+    async def obstacle(self, model: Model) -> str:
+        """As `Peer.inspect`."""
+
+    def worker(self, model: Model, layers: range, kv_tokens: int) -> AbstractAsyncContextManager[Worker]:
+        """Entering fetches and loads the layers; leaving returns all of their memory."""

@@ -1,0 +1,106 @@
+"""Getting a model a plan: adopting one, or making one and leasing its memory. Any node does this."""
+
+import asyncio
+import random
+from collections import defaultdict
+from contextlib import AsyncExitStack, suppress
+
+from api.errors import Failure, Kind
+from node.cluster.decision import Adopt, Demand, Deploy, decide
+from node.cluster.peer import Directory, Peer
+from node.cluster.survey import Survey
+from node.cluster.values import Blueprint, Model, Node, State, Wishes
+
+WAIT_FOR_MEMORY_S = 120
+_RETRY_S = 0.5
+
+
+class Placement:
+    def __init__(self, directory: Directory, wishes: Wishes, rng: random.Random) -> None:
+        self._directory, self._wishes, self._rng = directory, wishes, rng
+        self._locks: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)  # all three by model key
+        self._latest: dict[object, Blueprint] = {}
+        self._settled_among: dict[object, set[Node]] = {}
+
+    def is_settled(self, model: Model) -> bool:
+        """Whether the model's last plan stands, with no need to ask around."""
+        return self._settled_among.get(model.key) == set(self._directory.nodes())
+
+    def doubt(self, blueprint: Blueprint) -> None:
+        if self._latest.get(blueprint.model.key) == blueprint:
+            self._settled_among.pop(blueprint.model.key, None)
+
+    async def place(self, demand: Demand) -> Blueprint:
+        """A plan that a driver has taken. It may still be loading."""
+        key, loop = demand.model.key, asyncio.get_running_loop()
+        deadline = loop.time() + WAIT_FOR_MEMORY_S
+        async with self._locks[key]:
+            while not self.is_settled(demand.model):
+                nodes = set(self._directory.nodes())
+                try:
+                    adopted = await self._attempt(demand)
+                except Failure as failure:
+                    if failure.kind not in (Kind.BUSY, Kind.PLAN_LOST) or loop.time() > deadline:
+                        raise
+                    await asyncio.sleep(_RETRY_S * (0.5 + self._rng.random()))  # so that rivals fall out of step
+                    continue
+                self._latest[key] = adopted.blueprint
+                self._settled_among[key] = nodes if adopted.final else set()
+                break
+            return self._latest[key]
+
+    async def _attempt(self, demand: Demand) -> Adopt:
+        survey = await Survey.take(self._directory)
+        answers = await asyncio.gather(*(self._obstacle(node, demand.model) for node in survey.statuses))
+        obstacles = {node: obstacle for node, obstacle in zip(survey.statuses, answers, strict=True) if obstacle}
+        able = [node for node in survey.statuses if node not in obstacles]
+        try:
+            decision = decide(f"{self._rng.getrandbits(64):016x}", demand, self._wishes, survey, able)
+        except Failure as refusal:
+            raise self._with_absentees(refusal, demand.model, survey, obstacles) from None
+        if isinstance(decision, Adopt):
+            return decision
+        failed = [
+            d for d in survey.deployments() if d.state is State.FAILED and d.blueprint.model.key == demand.model.key
+        ]
+        await self._deploy(Deploy(decision.blueprint, [*failed, *decision.retire]))
+        return Adopt(decision.blueprint, final=True)
+
+    async def _obstacle(self, node: Node, model: Model) -> str:
+        try:
+            return await self._directory.peer(node.id, node.name).inspect(model)
+        except Failure as failure:
+            return failure.message
+
+    def _with_absentees(self, refusal: Failure, model: Model, survey: Survey, obstacles: dict[Node, str]) -> Failure:
+        if refusal.kind is not Kind.DOES_NOT_FIT:
+            return refusal
+        message = refusal.message + "".join(f" {node.name} cannot help: {why}" for node, why in obstacles.items())
+        present = {node.id for node in survey.statuses}
+        stages = self._latest[model.key].plan.stages if model.key in self._latest else ()
+        if lost := [stage.node_name for stage in stages if stage.node_id not in present]:
+            return Failure(Kind.UNAVAILABLE, f"{' and '.join(lost)} left the cluster, and now {message}")
+        return Failure(refusal.kind, message, refusal.param)
+
+    async def _deploy(self, decision: Deploy) -> None:
+        for old in (deployment.blueprint for deployment in decision.retire):
+            if not await self.driver_of(old).retire(old.plan.id):
+                raise Failure(Kind.BUSY, f"{old.model.name} is in use and must make room. Try again when it is idle.")
+            self.doubt(old)
+        plan = decision.blueprint.plan
+        async with AsyncExitStack() as undo:
+            for stage in sorted(plan.stages, key=lambda stage: stage.node_id):
+                peer = self._directory.peer(stage.node_id, stage.node_name)
+                undo.push_async_callback(_release, peer, plan.id)
+                await peer.reserve(decision.blueprint)
+            await self.driver_of(decision.blueprint).drive(plan.id)
+            undo.pop_all()
+
+    def driver_of(self, blueprint: Blueprint) -> Peer:
+        first = blueprint.plan.stages[0]
+        return self._directory.peer(first.node_id, first.node_name)
+
+
+async def _release(peer: Peer, plan_id: str) -> None:
+    with suppress(Failure):  # a lease that cannot be released expires
+        await peer.release(plan_id)

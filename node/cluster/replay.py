@@ -1,0 +1,51 @@
+"""A request's tokens, from whichever plan can give them. If a plan is lost, the tokens so far go to a new one."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+
+from api.errors import Failure, Kind
+from inference.request import Token, TokenRequest
+from node.cluster.decision import Demand
+from node.cluster.placement import Placement
+
+_LOSSES_IN_A_ROW = 3  # more, with no token between them, suggests that the request itself brings workers down
+
+
+def too_long(tokens: int, context: int, remedy: str) -> Failure:
+    """Worded so that clients, which look for these phrases, shorten the conversation themselves."""
+    return Failure(
+        Kind.TOO_LONG,
+        f"The prompt is too long: {tokens} tokens > {context - 1} maximum. "
+        f"This model's maximum context length is {context} tokens, prompt and answer together. {remedy}",
+    )
+
+
+async def tokens_of(placement: Placement, demand: Demand, request: TokenRequest) -> AsyncGenerator[Token | None, None]:
+    """None once, when a driver has accepted the request, and then each token."""
+    tokens, accepted, losses = list(request.tokens), False, 0
+    while True:
+        blueprint = await placement.place(demand)
+        context = blueprint.plan.context
+        if len(tokens) >= context:
+            raise too_long(len(tokens), context, "Shorten it, or give the cluster more memory or a larger --context.")
+        rest = replace(request, tokens=tuple(tokens), max_length=min(request.max_length, context))
+        try:
+            async with aclosing(placement.driver_of(blueprint).generate(blueprint.plan.id, rest)) as stream:
+                async for token in stream:
+                    if token:
+                        tokens.append(token.id)
+                        losses = 0
+                    if token or not accepted:
+                        accepted = True
+                        yield token
+                    if token and token.finish:
+                        break
+            return
+        except Failure as failure:
+            placement.doubt(blueprint)
+            losses += 1
+            if failure.kind is not Kind.PLAN_LOST or losses > _LOSSES_IN_A_ROW:
+                raise
+            await asyncio.sleep(losses - 1)  # nodes that have just joined or left take a heartbeat to be known to all

@@ -1,0 +1,86 @@
+"""This node's part in one plan: a lease on memory, a worker, and the link to the next stage."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from api.errors import Failure, Kind
+from node.cluster.peer import Directory, Worker, Workshop
+from node.cluster.values import Blueprint, Hop
+from node.failures import as_failure
+
+LEASE_S = 15
+
+
+class Stage:
+    def __init__(self, blueprint: Blueprint, index: int, directory: Directory, workshop: Workshop) -> None:
+        self.blueprint, self.index, self.share = blueprint, index, blueprint.plan.stages[index]
+        self._directory, self._workshop = directory, workshop
+        self.inbox: asyncio.Queue[Hop] = asyncio.Queue()
+        self._outbox: asyncio.Queue[Hop] = asyncio.Queue()
+        self._wanted, self._settled = asyncio.Event(), asyncio.Event()
+        self._worker: Worker | None = None
+        self._failure: Failure | None = None
+        self._expires = asyncio.get_running_loop().time() + LEASE_S
+        self.task = asyncio.create_task(self._run())
+
+    def renew(self) -> None:
+        if self._failure:
+            raise self._failure
+        self._expires = asyncio.get_running_loop().time() + LEASE_S
+
+    async def load(self) -> Worker:
+        self._wanted.set()
+        await self._settled.wait()
+        if self._failure or not self._worker:
+            raise self._failure or Failure(Kind.PLAN_LOST, f"{self.share.node_name} has unloaded its layers.")
+        return self._worker
+
+    async def _run(self) -> None:
+        work = asyncio.create_task(self._work())
+        try:
+            while (left_s := self._expires - asyncio.get_running_loop().time()) > 0:  # noqa: ASYNC110
+                await asyncio.sleep(left_s)
+        finally:
+            work.cancel()
+            await asyncio.wait([work])
+            self._settled.set()
+
+    async def _work(self) -> None:
+        """A failure is kept until the lease ends, for the driver to learn when it renews."""
+        plan = self.blueprint.plan
+        following = plan.stages[(self.index + 1) % len(plan.stages)]
+        await self._wanted.wait()
+        try:
+            async with (
+                self._workshop.worker(self.blueprint.model, self.share.layers, plan.kv_tokens) as worker,
+                asyncio.TaskGroup() as group,
+            ):
+                group.create_task(worker.watch())
+                group.create_task(self._compute(worker))
+                self._worker = worker
+                self._settled.set()
+                await self._directory.peer(following.node_id, following.node_name).ring(self._results())
+                raise Failure(Kind.PLAN_LOST, f"{following.node_name} has left the ring.")
+        except Exception as error:  # noqa: BLE001
+            cause = as_failure(error)
+            self._failure = Failure(cause.kind, f"On {self.share.node_name}: {cause.message}")
+        finally:
+            self._worker = None
+            self._settled.set()
+
+    async def _compute(self, worker: Worker) -> None:
+        while True:
+            hop = await self.inbox.get()
+            try:
+                if not hop.error:
+                    hop = replace(hop, step=await worker.forward(hop.step))
+            except Failure as failure:
+                if failure.kind is Kind.PLAN_LOST:
+                    raise
+                hop = replace(hop, error=f"On {self.share.node_name}: {failure.message}")
+            self._outbox.put_nowait(replace(hop, stage=self.index + 1))
+
+    async def _results(self) -> AsyncIterator[Hop]:
+        while True:
+            yield await self._outbox.get()

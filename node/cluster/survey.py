@@ -1,0 +1,43 @@
+"""The state of the cluster at one moment. Nobody keeps it: it is asked of every node when it is needed."""
+
+import asyncio
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from api.errors import Failure
+from node.cluster.peer import Directory
+from node.cluster.values import Deployment, Node, State, Status
+from partitioning.plan import Device
+
+
+@dataclass(frozen=True)
+class Survey:
+    statuses: dict[Node, Status]  # of the nodes that answered
+
+    @classmethod
+    async def take(cls, directory: Directory) -> "Survey":
+        async def ask(node: Node) -> Status | None:
+            try:
+                return await directory.peer(node.id, node.name).status()
+            except Failure:
+                return None
+
+        nodes = directory.nodes()
+        answers = await asyncio.gather(*map(ask, nodes))
+        return cls({node: status for node, status in zip(nodes, answers, strict=True) if status})
+
+    def deployments(self) -> list[Deployment]:
+        """Most recently used first."""
+        return sorted((d for status in self.statuses.values() for d in status.deployments), key=lambda d: d.idle_s)
+
+    def running(self) -> list[Deployment]:
+        return [deployment for deployment in self.deployments() if deployment.state is not State.FAILED]
+
+    def free_memory(self, nodes: Collection[Node], without: Collection[Deployment]) -> list[Device]:
+        """What each node would have free once the deployments in `without` were gone."""
+        gone = {deployment.blueprint.plan.id for deployment in without}
+
+        def leased_bytes(node: Node) -> int:
+            return sum(size for plan_id, size in self.statuses[node].leased_bytes.items() if plan_id not in gone)
+
+        return [Device(node.id, node.name, node.memory_bytes - leased_bytes(node)) for node in nodes]

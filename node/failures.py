@@ -1,0 +1,35 @@
+"""The one place where each package's errors become the kinds that users see."""
+
+import logging
+
+from api.errors import Failure, Kind
+from download.errors import BadNameError, DamagedFileError, NotFoundError, TransferError
+from inference.errors import InferenceError, ModelError, PromptError
+from networking.errors import NetworkError
+
+log = logging.getLogger("hearth")
+
+_KINDS: dict[type[Exception], Kind] = {
+    BadNameError: Kind.INVALID,
+    NotFoundError: Kind.NOT_FOUND,
+    DamagedFileError: Kind.UNRUNNABLE,
+    TransferError: Kind.UNAVAILABLE,
+    ModelError: Kind.UNRUNNABLE,
+    PromptError: Kind.INVALID,
+    InferenceError: Kind.INTERNAL,
+    NetworkError: Kind.INVALID,
+}
+EXPECTED: tuple[type[Exception], ...] = (Failure, *_KINDS)
+
+
+def as_failure(error: BaseException) -> Failure:
+    """Anything unexpected is a bug, and its traceback is logged."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Failure):
+        return error
+    for category, kind in _KINDS.items():
+        if isinstance(error, category):
+            return Failure(kind, str(error))
+    log.error("Unexpected error", exc_info=error)
+    return Failure(Kind.INTERNAL, f"Unexpected {type(error).__name__}: {error}")

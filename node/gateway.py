@@ -1,0 +1,114 @@
+"""The node that got a request: it turns the prompt into tokens, finds them a driver, and turns the answer into text."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from api.errors import Failure, Kind
+from api.service import Chat, Event, Finished, Request, Started, Text
+from download.names import ModelName
+from inference.request import Finish, Sampling, TokenRequest
+from inference.text.stream import Detokenizer, StopFilter
+from node.catalog import Catalog, OpenModel
+from node.cluster.placement import Placement
+from node.cluster.replay import tokens_of, too_long
+from node.cluster.survey import Survey
+from node.cluster.values import State
+from node.failures import EXPECTED, as_failure
+from node.overview import overview
+from node.preload import Preloader
+from node.settings import STARTER_MODEL
+from node.transport.directory import NetworkDirectory
+from partitioning.planner import wanted_context
+
+
+class Gateway:
+    """Implements `api.service.Service`."""
+
+    def __init__(
+        self, directory: NetworkDirectory, catalog: Catalog, placement: Placement, preloader: Preloader
+    ) -> None:
+        self._directory, self._catalog, self._placement, self._preloader = directory, catalog, placement, preloader
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        try:
+            model = await self._catalog.open(ModelName.parse(request.model or await self._default_model()))
+            asked = await asyncio.to_thread(_in_tokens, request, model)
+        except EXPECTED as error:
+            raise as_failure(error) from error
+
+        # A completion continues its prompt, so its first token may bring a space. A chat's answer starts afresh.
+        text = Detokenizer(model.tokenizer.decode, () if isinstance(request.prompt, Chat) else asked.tokens)
+        stops, count = StopFilter(request.stop), 0
+        async with aclosing(tokens_of(self._placement, model.demand, asked)) as tokens:
+            async for token in tokens:
+                if token is None:
+                    yield Started(model.demand.model.name, asked.prompt_length)
+                    continue
+                count += 1
+                piece = "" if token.finish is Finish.STOP else stops.push(text.push(token.id))
+                if token.finish:
+                    piece += stops.push(text.flush()) + stops.flush()
+                if piece:
+                    yield Text(piece)
+                if finish := Finish.STOP if stops.stopped else token.finish:
+                    break
+            else:
+                raise Failure(Kind.INTERNAL, "The driver ended the answer without saying why. Try again.")
+        yield Finished(finish, count)
+
+    async def models(self) -> list[str]:
+        running = [deployment.blueprint.model for deployment in (await Survey.take(self._directory)).running()]
+        on_disk = [demand.model for demand in await self._catalog.on_disk()]
+        return list(dict.fromkeys(model.name for model in [*running, *on_disk]))
+
+    async def cluster(self) -> dict[str, Any]:
+        survey = await Survey.take(self._directory)
+        return overview(self._directory.nodes(), self._directory.outsiders(), survey, self._preloader.waiting)
+
+    async def trouble(self) -> str | None:
+        """One failed model does not make a node unwell while another is answering."""
+        deployments = (await Survey.take(self._directory)).deployments()
+        if any(deployment.state is State.READY for deployment in deployments):
+            return None
+        return next((deployment.error for deployment in deployments if deployment.state is State.FAILED), None)
+
+    async def _default_model(self) -> str:
+        """The one last used, else the first --model, else the largest chat model on disk that one node holds."""
+        if running := (await Survey.take(self._directory)).running():
+            return running[0].blueprint.model.name
+        if self._preloader.names:
+            return str(self._preloader.names[0])
+        room_bytes = max(node.memory_bytes for node in self._directory.nodes())
+        sizes = {
+            d.model.name: d.costs.total_bytes(wanted_context(d.costs, None)) for d in await self._catalog.on_disk()
+        }
+        ranked = sorted(sizes, key=lambda name: -sizes[name] if sizes[name] <= room_bytes else sizes[name])
+        for name in ranked:
+            if await self._catalog.can_chat(ModelName.parse(name)):
+                return name
+        if ranked:
+            return ranked[0]
+        raise Failure(
+            Kind.NOT_FOUND, f"No model was named and none is on this node. Name one, such as {STARTER_MODEL}.", "model"
+        )
+
+
+def _in_tokens(request: Request, model: OpenModel) -> TokenRequest:
+    tokenizer, context = model.tokenizer, model.demand.costs.max_context
+    prompt: Sequence[int]
+    if isinstance(request.prompt, Chat):
+        prompt = tokenizer.encode_chat(request.prompt.messages)
+    else:
+        prompt = tokenizer.encode(request.prompt) if isinstance(request.prompt, str) else request.prompt
+    if not prompt:
+        raise Failure(Kind.INVALID, "The prompt is empty. Give the model something to continue.", "prompt")
+    if not 0 <= min(prompt) <= max(prompt) < model.vocabulary:
+        raise Failure(Kind.INVALID, f"This model's token ids run from 0 to {model.vocabulary - 1}.", "prompt")
+    if len(prompt) >= context:
+        raise too_long(len(prompt), context, "Shorten it.")
+    sampling = Sampling(**{"seed": secrets.randbits(64), **tokenizer.sampling_defaults, **request.sampling})
+    max_length = min(len(prompt) + (request.max_tokens or context), context)
+    return TokenRequest(tuple(prompt), len(prompt), max_length, tokenizer.end_tokens, sampling)

@@ -1,0 +1,47 @@
+"""The answer to /cluster."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from networking.membership import Outsider
+from node.cluster.survey import Survey
+from node.cluster.values import Deployment, Node, State
+
+
+def overview(
+    nodes: Sequence[Node], outsiders: Sequence[Outsider], survey: Survey, waiting: Mapping[str, str]
+) -> dict[str, Any]:
+    """`waiting` has the models of --model that have no plan, with the reason where one was refused."""
+    models: dict[str, dict[str, Any]] = {}
+    for deployment in [*survey.running(), *survey.deployments()]:  # a plan that runs hides one that failed
+        models.setdefault(deployment.blueprint.model.name, _model(deployment))
+    for name, refusal in waiting.items():
+        state, reason = (State.FAILED, refusal) if refusal else (State.LOADING, "getting its files and a plan")
+        models.setdefault(
+            name, {"id": name, "state": state, "context": 0, "reason": reason, "requests": 0, "stages": []}
+        )
+    return {
+        "nodes": [vars(node) for node in nodes],
+        "models": list(models.values()),
+        "nearby": [{"name": other.name, "address": str(other.address), "reason": other.reason} for other in outsiders],
+    }
+
+
+def _model(deployment: Deployment) -> dict[str, Any]:
+    plan = deployment.blueprint.plan
+    return {
+        "id": deployment.blueprint.model.name,
+        "state": deployment.state,
+        "context": plan.context,
+        "reason": deployment.error or plan.reason,
+        "requests": deployment.requests,
+        "stages": [
+            {
+                "id": s.node_id,
+                "name": s.node_name,
+                "layers": [s.layers.start, s.layers.stop],
+                "memory_bytes": s.memory_bytes,
+            }
+            for s in plan.stages
+        ],
+    }

@@ -1,0 +1,86 @@
+"""How much memory and how many threads this node may use. A container's limits count, not its host's."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from api.errors import Failure, Kind
+
+DEFAULT_SHARE = 0.8  # of what is available at start; the rest is for the interpreters and the owner's own work
+_SIZE = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*(%|[kmgt]i?b?|b?)", re.IGNORECASE)
+_SMALLEST_BYTES = 1000
+# The limit, the usage, and the line of memory.stat with cache that the kernel would give back: cgroup v2, then v1.
+_MEMORY_FILES = [
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+]
+
+
+@dataclass(frozen=True)
+class Memory:
+    total_bytes: int
+    available_bytes: int
+
+
+def probe_memory() -> Memory:
+    host = psutil.virtual_memory()
+    return within_cgroups(Memory(host.total, host.available), Path("/"))
+
+
+def within_cgroups(host: Memory, root: Path) -> Memory:
+    total, available = host.total_bytes, host.available_bytes
+    for group in _cgroups(root, "memory"):
+        for limit_file, usage_file, cache_line in _MEMORY_FILES:
+            if (limit := _read(group / limit_file)).isdigit():
+                cache = re.search(rf"^{cache_line} (\d+)", _read(group / "memory.stat"), re.MULTILINE)
+                used = int(_read(group / usage_file) or 0) - (int(cache[1]) if cache else 0)
+                total, available = min(total, int(limit)), min(available, max(int(limit) - used, 0))
+    return Memory(total, available)
+
+
+def offered_bytes(option: str | None, memory: Memory) -> int:
+    if option is None:
+        return int(memory.available_bytes * DEFAULT_SHARE)
+    if match := _SIZE.fullmatch(option.strip()):
+        number, unit = float(match[1]), match[2].lower()
+        if unit == "%":
+            size = memory.total_bytes * number / 100 if number <= 100 else 0
+        else:
+            size = number * (1024 if "i" in unit else 1000) ** "bkmgt".index(unit[:1] or "b")
+        if size >= _SMALLEST_BYTES:
+            return round(size)
+    raise Failure(Kind.INVALID, f"--memory {option!r} is not an amount of memory. Write it as 8GB, 512MiB or 90%.")
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """One for each physical core that may be used: a core's second thread adds no memory bandwidth."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for group in _cgroups(root, "cpu"):
+        v1 = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        quota, _, period = (_read(group / "cpu.max") or v1).partition(" ")
+        if quota.isdigit() and period.isdigit():
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's group and those above it, any of which may set the limit. None outside Linux."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / level for level in (own, *own.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

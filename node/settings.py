@@ -1,0 +1,33 @@
+"""The options of `node start`, as they were typed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+DEFAULT_API_PORT = 8415
+STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@dataclass(frozen=True)
+class Settings:
+    state_dir: Path
+    name: str | None
+    models: Sequence[str]
+    models_dirs: Sequence[Path]
+    memory: str | None
+    threads: int | None
+    context: int | None
+    spread: bool
+    offline: bool
+    api_port: int | None
+    no_api: bool
+    peer_port: int | None
+    interfaces: Sequence[str]
+    peers: Sequence[str]
+    no_mdns: bool
+    cluster_key: str | None
+    open: bool
+    api_key: str | None
+    no_api_key: bool
+    allowed_origins: Sequence[str]
+    supervised: bool  # by `demo` or `chat`: say little, and end when they do

@@ -1,0 +1,58 @@
+"""The words in which the cluster is shown in a terminal, from the answer to /cluster."""
+
+import logging
+import re
+import sys
+from typing import Any
+
+from partitioning.units import format_bytes
+
+PAIRING_HINT = "To add a device: run `node invite` here, then `node join CODE` there."
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str) -> str:
+    """Names, reasons and answers come from other machines and from models. They must not steer the terminal."""
+    return _CONTROLS.sub("\ufffd", text.replace("\r\n", "\n"))
+
+
+def say(text: str = "", end: str = "\n") -> None:
+    print(plain(text), end=end, flush=True)
+
+
+def log_to_terminal(level: int) -> None:
+    class Plain(logging.Formatter):
+        def format(self, record: logging.LogRecord) -> str:
+            return plain(super().format(record))
+
+    handler = logging.StreamHandler(sys.stdout if level <= logging.INFO else sys.stderr)
+    handler.setFormatter(Plain())
+    logger = logging.getLogger("hearth")
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    logger.propagate = False
+
+
+def members_line(cluster: dict[str, Any]) -> str:
+    names = [f"{node['name']} ({node['backend']}, {format_bytes(node['memory_bytes'])})" for node in cluster["nodes"]]
+    return _one_line(f"Cluster: {', '.join(names)}" + (", this node alone" if len(names) == 1 else ""))
+
+
+def nearby_lines(cluster: dict[str, Any]) -> list[str]:
+    def where(other: dict[str, str]) -> str:
+        return other["name"] if other["name"] == other["address"] else f"{other['name']} at {other['address']}"
+
+    return [_one_line(f"Nearby:  {where(other)}: {other['reason']}") for other in cluster["nearby"]]
+
+
+def model_lines(cluster: dict[str, Any]) -> list[str]:
+    lines = []
+    for model in cluster["models"]:
+        details = [f"{stage['name']} layers {stage['layers'][0]}-{stage['layers'][1] - 1}" for stage in model["stages"]]
+        layout = f" on {', '.join(details)}; context {model['context']};" if details else ":"
+        lines.append(_one_line(f"Model:   {model['id']} {model['state']}{layout} {model['reason']}"))
+    return lines
+
+
+def _one_line(text: str) -> str:
+    return text.replace("\n", " ")

@@ -1,0 +1,1 @@
+"""The cluster logic on gRPC: `Peer` as a client and as a service."""

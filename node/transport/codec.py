@@ -1,0 +1,125 @@
+"""Values to and from the messages of proto/cluster.proto."""
+
+from dataclasses import fields
+
+from api.errors import Failure, Kind
+from inference.request import Finish, Sampling, Token, TokenRequest
+from inference.spec import Precision
+from inference.step import Segment, StateAction, StateOp, Step, Tensor
+from networking.wire import cluster_pb2 as wire
+from node.cluster.values import Blueprint, Deployment, Hop, Model, State, Status, Wishes
+from partitioning.plan import Plan, Stage
+
+FAILURE_KEY = "failure-bin"
+_MESSAGE_CHARACTERS = 1500  # gRPC limits metadata to 8 kB
+
+
+def write_failure(failure: Failure) -> bytes:
+    return wire.Failure(kind=failure.kind, message=failure.message[:_MESSAGE_CHARACTERS]).SerializeToString()
+
+
+def read_failure(data: bytes) -> Failure:
+    message = wire.Failure.FromString(data)
+    return Failure(Kind(message.kind), message.message)
+
+
+def write_model(model: Model) -> wire.Model:
+    return wire.Model(**vars(model))
+
+
+def read_model(message: wire.Model) -> Model:
+    return Model(message.name, message.commit, message.fingerprint, Precision(message.precision))
+
+
+def write_blueprint(blueprint: Blueprint) -> wire.Blueprint:
+    plan = blueprint.plan
+    stages = [
+        wire.Stage(
+            node_id=stage.node_id,
+            node_name=stage.node_name,
+            first_layer=stage.layers.start,
+            end_layer=stage.layers.stop,
+            memory_bytes=stage.memory_bytes,
+        )
+        for stage in plan.stages
+    ]
+    return wire.Blueprint(
+        plan_id=plan.id,
+        model=write_model(blueprint.model),
+        stages=stages,
+        context=plan.context,
+        kv_tokens=plan.kv_tokens,
+        reason=plan.reason,
+        spread=blueprint.wishes.spread,
+        requested_context=blueprint.wishes.context,
+    )
+
+
+def read_blueprint(message: wire.Blueprint) -> Blueprint:
+    stages = (Stage(s.node_id, s.node_name, range(s.first_layer, s.end_layer), s.memory_bytes) for s in message.stages)
+    plan = Plan(message.plan_id, tuple(stages), message.context, message.kv_tokens, message.reason)
+    return Blueprint(read_model(message.model), plan, Wishes(message.requested_context or None, message.spread))
+
+
+def write_status(status: Status) -> wire.Status:
+    deployments = [
+        wire.Deployment(
+            blueprint=write_blueprint(d.blueprint), state=d.state, error=d.error, requests=d.requests, idle_s=d.idle_s
+        )
+        for d in status.deployments
+    ]
+    return wire.Status(leased_bytes=status.leased_bytes, deployments=deployments)
+
+
+def read_status(message: wire.Status) -> Status:
+    deployments = (
+        Deployment(read_blueprint(d.blueprint), State(d.state), d.error, d.requests, d.idle_s)
+        for d in message.deployments
+    )
+    return Status(dict(message.leased_bytes), tuple(deployments))
+
+
+def write_request(plan_id: str, request: TokenRequest) -> wire.TokenRequest:
+    return wire.TokenRequest(
+        plan_id=plan_id,
+        tokens=request.tokens,
+        prompt_length=request.prompt_length,
+        max_length=request.max_length,
+        end_tokens=request.end_tokens,
+        sampling=wire.Sampling(**vars(request.sampling)),
+    )
+
+
+def read_request(message: wire.TokenRequest) -> TokenRequest:
+    sampling = Sampling(**{field.name: getattr(message.sampling, field.name) for field in fields(Sampling)})
+    return TokenRequest(
+        tuple(message.tokens), message.prompt_length, message.max_length, frozenset(message.end_tokens), sampling
+    )
+
+
+def write_token(token: Token | None) -> wire.Token:
+    return wire.Token(id=token.id, finish=token.finish) if token else wire.Token()
+
+
+def read_token(message: wire.Token) -> Token | None:
+    return Token(message.id, Finish(message.finish) if message.finish else None) if message.HasField("id") else None
+
+
+def write_hop(hop: Hop) -> wire.Hop:
+    step = wire.Step(
+        id=hop.step.id,
+        segments=[wire.Segment(**vars(segment)) for segment in hop.step.segments],
+        tensors={name: wire.Tensor(**vars(tensor)) for name, tensor in hop.step.tensors.items()},
+        state_ops=[wire.StateOp(**vars(op)) for op in hop.step.state_ops],
+    )
+    return wire.Hop(plan_id=hop.plan_id, stage=hop.stage, step=step, error=hop.error)
+
+
+def read_hop(message: wire.Hop) -> Hop:
+    step = message.step
+    segments = (
+        Segment(s.sequence, s.start, tuple(s.tokens), tuple(s.pages), s.outputs, s.adapter) for s in step.segments
+    )
+    tensors = {name: Tensor(t.dtype, tuple(t.shape), t.data) for name, t in step.tensors.items()}
+    state_ops = (StateOp(StateAction(op.action), op.sequence, op.snapshot) for op in step.state_ops)
+    return Hop(message.plan_id, message.stage, Step(step.id, tuple(segments), tensors, tuple(state_ops)), message.error)

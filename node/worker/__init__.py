@@ -1,0 +1,1 @@
+"""Worker processes: one for each loaded stage, so that a crash spares the node and unloading frees everything."""

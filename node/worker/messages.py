@@ -1,0 +1,42 @@
+"""What a node and its own worker say to each other, over a private socket pair. Only here is anything pickled."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from api.errors import Kind
+from inference.request import Draw
+from inference.spec import Precision
+from inference.step import Step
+
+LENGTH_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Load:
+    folder: Path
+    precision: Precision
+    layers: range
+    kv_tokens: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class Sample:
+    step: Step
+    draws: Sequence[Draw]
+
+
+@dataclass(frozen=True)
+class Failed:
+    kind: Kind
+    message: str
+
+
+Order = Load | Step | Sample
+
+
+def frame(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(data).to_bytes(LENGTH_BYTES) + data

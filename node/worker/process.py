@@ -1,0 +1,90 @@
+"""The daemon's end of a worker process."""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NoReturn
+
+from api.errors import Failure, Kind
+from inference.request import Draw
+from inference.step import Step
+from node.catalog import Catalog
+from node.cluster.values import Model
+from node.lifeline import python_module
+from node.worker.messages import LENGTH_BYTES, Failed, Load, Order, Sample, frame
+
+# NumPy's own thread pool would only compete with the kernels'.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+
+
+class WorkerProcess:
+    def __init__(self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter):
+        self._process, self._reader, self._writer = process, reader, writer
+        self._turn = asyncio.Lock()
+
+    async def forward(self, step: Step) -> Step:
+        result: Step = await self.ask(step)
+        return result
+
+    async def sample(self, step: Step, draws: Sequence[Draw]) -> list[int]:
+        result: list[int] = await self.ask(Sample(step, draws))
+        return result
+
+    async def watch(self) -> NoReturn:
+        code = await self._process.wait()
+        hint = " If the system ran out of memory, lower --memory." if code == -signal.SIGKILL else ""
+        how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
+        raise Failure(Kind.PLAN_LOST, f"The worker process {how}.{hint}")
+
+    async def ask(self, order: Order) -> Any:
+        async with self._turn:
+            try:
+                self._writer.write(frame(order))
+                length = int.from_bytes(await self._reader.readexactly(LENGTH_BYTES))
+                result = pickle.loads(await self._reader.readexactly(length))
+            except (asyncio.IncompleteReadError, ConnectionError):
+                await self.watch()
+        if isinstance(result, Failed):
+            raise Failure(result.kind, result.message)
+        return result
+
+
+class ProcessWorkshop:
+    def __init__(self, catalog: Catalog, threads: int) -> None:
+        self._catalog, self._threads = catalog, threads
+
+    async def obstacle(self, model: Model) -> str:
+        return await self._catalog.obstacle(model)
+
+    @asynccontextmanager
+    async def worker(self, model: Model, layers: range, kv_tokens: int) -> AsyncIterator[WorkerProcess]:
+        folder = await self._catalog.obtain(model)
+        ours, theirs = socket.socketpair()
+        reader, writer = await asyncio.open_connection(sock=ours, limit=2**22)
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *python_module("node.worker"),
+                str(theirs.fileno()),
+                pass_fds=[theirs.fileno()],
+                stdin=asyncio.subprocess.PIPE,
+                env=os.environ | _ENVIRONMENT,
+                process_group=0,  # Ctrl-C is for the daemon, which ends its workers itself
+            )
+        try:
+            worker = WorkerProcess(process, reader, writer)
+            try:
+                await worker.ask(Load(folder.path, model.precision, layers, kv_tokens, self._threads))
+            except Failure as failure:
+                if failure.kind is Kind.PLAN_LOST:  # it died while loading, and would again
+                    raise Failure(Kind.UNAVAILABLE, failure.message) from None
+                raise
+            yield worker
+        finally:
+            writer.close()
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
