@@ -117,7 +117,7 @@ class Membership:
         self._news.set()
 
     def _objection(self, hello: peer_pb2.Hello) -> str:
-        if hello.wire_version != WIRE_VERSION:
+        if hello.wire_version != self._own.wire_version:
             return mismatch(hello.wire_version)
         if hello.id == self._own.id and hello.run != self._own.run:
             return "it has this node's id; its state folder is a copy, so delete the `nodes` folder in it"

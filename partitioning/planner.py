@@ -51,9 +51,9 @@ def make_plan(plan_id: str, devices: Sequence[Device], costs: ModelCosts, contex
 
     loads = [sum(layer_bytes[layer] for layer in layers) for layers in ranges]
     token_bytes = [sum(costs.layers[layer].kv_bytes_per_token for layer in layers) for layers in ranges]
-    # More KV lets long conversations run side by side. It takes half of what is spare at most, for other models' sake.
+    # More KV lets long conversations run side by side. It leaves most of what is spare to other models.
     spare_tokens = min(
-        (rooms[index] - load) // 2 // max(size, 1) for index, load, size in zip(chosen, loads, token_bytes, strict=True)
+        (rooms[index] - load) // 4 // max(size, 1) for index, load, size in zip(chosen, loads, token_bytes, strict=True)
     )
     one_context = costs.pool_tokens(context)
     extra_tokens = min(spare_tokens // costs.page_tokens * costs.page_tokens, (MOST_CONTEXTS_POOLED - 1) * one_context)

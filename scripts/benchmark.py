@@ -47,7 +47,7 @@ class Server:
         request = urllib.request.Request(
             f"{self.url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
         )
-        start, times, usage = time.perf_counter(), [], {}
+        start, times, usage = time.perf_counter(), [], dict[str, Any]()
         with _OPENER.open(request) as response:
             for line in response:
                 if line.startswith(b"data: {"):

@@ -1,0 +1,172 @@
+"""The HTTP layer over a scripted service. tests/cluster has it over real nodes."""
+
+import json
+
+import openai
+import pytest
+from aiohttp.test_utils import TestClient, TestServer
+
+from api import page
+from api.app import make_app
+from api.errors import Failure, Kind
+from api.guard import Guard
+from api.service import Chat, Finished, Started, Text
+from inference.request import Finish
+from inference.text.template import Message
+
+CHAT, HELLO = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}]}
+REMOTE = {"X-Forwarded-For": "192.0.2.1"}  # the namespace test has a caller that really is remote
+
+
+class Scripted:
+    def __init__(self):
+        self.requests, self.events = [], [Started("m", 3), Text("Hel"), Text("lo"), Finished(Finish.STOP, 2)]
+
+    async def generate(self, request):
+        self.requests.append(request)
+        for event in self.events:
+            if isinstance(event, Failure):
+                raise event
+            yield event
+
+    async def models(self):
+        return ["org/m"]
+
+    async def cluster(self):
+        return {}
+
+    async def trouble(self):
+        return "attic is gone"
+
+
+@pytest.fixture
+def service():
+    return Scripted()
+
+
+@pytest.fixture
+async def http(service):
+    async with TestClient(TestServer(make_app(service, Guard("secret", frozenset({"http://app.example"}))))) as client:
+        yield client
+
+
+@pytest.fixture
+async def official(http):
+    async with openai.AsyncOpenAI(base_url=str(http.make_url("/v1")), api_key="wrong", max_retries=0) as client:
+        yield client
+
+
+async def test_the_official_client_accumulates_a_stream(official):
+    async with official.chat.completions.stream(model="m", **HELLO, stream_options={"include_usage": True}) as stream:
+        final = await stream.get_final_completion()
+    (choice,) = final.choices
+    assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", "Hello", "stop")
+    assert (final.usage.prompt_tokens, final.usage.completion_tokens, final.usage.total_tokens) == (3, 2, 5)
+    assert [model.id async for model in official.models.list()] == ["org/m"]
+    assert (await official.models.retrieve("org/m:q4")).id == "org/m:q4"
+
+
+async def test_a_failure_is_a_status_before_the_first_event_and_an_error_event_after(official, service):
+    service.events = [Failure(Kind.NOT_FOUND, "no such model")]
+    with pytest.raises(openai.NotFoundError, match="no such model"):
+        await official.chat.completions.create(model="m", **HELLO, stream=True)
+    service.events = [Started("m", 1), Text("a"), Failure(Kind.UNAVAILABLE, "attic left")]
+    stream = await official.chat.completions.create(model="m", **HELLO, stream=True)
+    with pytest.raises(openai.APIError, match="attic left"):
+        [chunk async for chunk in stream]
+
+
+async def test_a_request_as_clients_really_write_it(http, service):
+    messages = [
+        {"role": "developer", "content": "Be brief"},
+        {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b \ud83d"}], "name": "x"},
+        {"role": "assistant", "content": None, "refusal": None},
+    ]
+    body = {
+        "messages": messages,
+        "stop": "END",
+        "tools": [],
+        "n": 1,
+        "top_p": None,
+        "seed": -1,
+        "top_k": -1,
+        "user": "u",
+    }
+    body |= {"max_tokens": 9, "max_completion_tokens": 4, "stream_options": None, "logprobs": False, "model": None}
+    response = await http.post(
+        CHAT, data=json.dumps(body), headers={"Content-Type": "application/x-www-form-urlencoded"}
+    )
+    (request,) = service.requests
+    assert response.status == 200 and (request.model, request.stop, request.max_tokens) == (None, ("END",), 4)
+    assert request.prompt == Chat(
+        (Message("system", "Be brief"), Message("user", "a\nb \ufffd"), Message("assistant", ""))
+    )
+    assert request.sampling == {"seed": 2**64 - 1, "top_k": 0}
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        ("{", "JSON"),
+        ("[" * 100_000, "JSON"),
+        ("[]", "object"),
+        ({}, "messages"),
+        ({"messages": []}, "messages"),
+        ({"messages": ["Hi"]}, "messages[0]"),
+        ({"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        (HELLO | {"temperature": -1}, "temperature"),
+        (HELLO | {"temperature": float("nan")}, "temperature"),
+        (HELLO | {"top_p": 2}, "top_p"),
+        (HELLO | {"max_tokens": 0}, "max_tokens"),
+        (HELLO | {"stop": 5}, "stop"),
+        (HELLO | {"n": 2}, "n:"),
+        (HELLO | {"tools": [{"type": "function"}]}, "tools"),
+        (HELLO | {"response_format": {"type": "json_object"}}, "response_format"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+async def test_a_bad_request_is_a_400_that_names_the_cause(http, service, body, named):
+    response = await http.post(CHAT, data=body if isinstance(body, str) else json.dumps(body | {"stream": True}))
+    error = (await response.json())["error"]
+    assert (response.status, error["type"]) == (400, "invalid_request_error") and named in error["message"]
+    assert not service.requests
+
+
+async def test_an_unknown_route_has_the_same_error_shape(http):
+    response = await http.post("/chat/completions", json=HELLO)
+    assert response.status == 404 and "/v1" in (await response.json())["error"]["message"]
+
+
+async def test_every_route_but_the_page_and_health_needs_the_key_from_elsewhere(http, service):
+    for route in http.app.router.routes():
+        path = route.resource.canonical.replace("{name}", "org/m")
+        for key in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer sécret"}):
+            response = await http.request(route.method, path, headers=REMOTE | key)
+            assert (response.status == 401) == (path not in {*page.FILES, "/health"}), path
+    assert await (await http.get("/health", headers=REMOTE)).json() == {"status": "unavailable"}
+    health = await http.get("/health", headers=REMOTE | {"Authorization": "Bearer secret"})
+    assert (health.status, (await health.json())["reason"]) == (503, "attic is gone")
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [{"Origin": "http://other.example"}, {"Origin": "null"}, {"Origin": "http://127.0.0.1:1"}, {"Host": "other.example"},
+     {"Host": "other.example:8415", "Origin": "http://other.example:8415"}, {"Host": ""}, {"Host": "localhost.other.example"}],
+)  # fmt: skip
+async def test_pages_from_elsewhere_are_refused(http, service, headers):
+    for method in ("OPTIONS", "POST"):
+        response = await http.request(method, CHAT, data=json.dumps(HELLO), headers=headers)
+        assert response.status == 403 and "Access-Control-Allow-Origin" not in response.headers
+    assert not service.requests
+
+
+async def test_the_own_page_home_names_and_listed_origins_are_let_in(http):
+    for host in ("localhost:8415", "[::1]:8415", "192.168.1.7:8415", "attic", "attic.local:8415"):
+        assert (await http.post(CHAT, json=HELLO, headers={"Host": host, "Origin": f"http://{host}"})).status == 200
+    for method in ("OPTIONS", "POST"):
+        response = await http.request(
+            method, CHAT, json=HELLO | {"stream": True}, headers={"Origin": "http://app.example"}
+        )
+        assert response.ok and response.headers["Access-Control-Allow-Origin"] == "http://app.example"

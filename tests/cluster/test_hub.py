@@ -1,0 +1,85 @@
+"""Downloads, against a stand-in Hub on loopback that counts what it is asked."""
+
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import openai
+import pytest
+
+from tests.support.nodes import wait_until_formed
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+@pytest.fixture
+def hub(tiny):
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            server.asked.append(f"{self.command} {self.path}")
+            repo, _, rest = self.path[1:].partition("/resolve/")
+            file = tiny / rest.partition("/")[2]
+            found = repo == "org/tiny" and file.is_file()
+            data = file.read_bytes() if found else b""
+            self.send_response(200 if found else 404)
+            if not found:
+                codes = {"org/tiny": "EntryNotFound", "org/gated": "GatedRepo"}
+                self.send_header("X-Error-Code", codes.get(repo, "RepoNotFound"))
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", f'"{hashlib.sha1(data).hexdigest()}"')
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(data)
+
+        do_GET = do_CONNECT = do_HEAD
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def start(lab, hub, name, *options, env=None, **more):
+    variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(lab.folder / f"cache-{name}"), "HF_HUB_OFFLINE": "0"}
+    return lab.start(
+        name, "--no-mdns", "--spread", *options, env=variables | {"HF_TOKEN": "none"} | (env or {}), **more
+    )
+
+
+def test_each_node_downloads_once_and_then_asks_nothing(lab, hub):
+    def answer(env=None):
+        attic = start(lab, hub, "attic", env=env)
+        wait_until_formed(nodes := [attic, start(lab, hub, "desk", "--peer", attic.peer_address, env=env)])
+        (text,) = {node.ask("org/tiny:q8").choices[0].message.content for node in nodes}
+        assert len(attic.layers("org/tiny:q8")) == 2 and [node.stop() for node in nodes] == [0, 0]
+        return text
+
+    first = answer()
+    assert hub.asked.count(f"GET /org/tiny/resolve/{COMMIT}/model.safetensors") == 2
+    hub.asked.clear()
+    # Nor does peer traffic go to a proxy.
+    proxies = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), hub.url) | {"no_proxy": ""}
+    assert answer(proxies) == first and not hub.asked
+
+
+@pytest.mark.parametrize(("options", "env"), [(["--offline"], {}), ([], {"HF_HUB_OFFLINE": "1"})])
+def test_offline_opens_no_connection(lab, hub, options, env):
+    with pytest.raises(openai.NotFoundError, match=r"cache-attic.*offline"):
+        start(lab, hub, "attic", *options, env=env).ask("org/tiny")
+    assert not hub.asked
+
+
+def test_an_open_node_downloads_nothing_at_a_peers_word(lab, hub):
+    attic = start(lab, hub, "attic", "--open", keyed=False)
+    wait_until_formed([attic, start(lab, hub, "desk", "--open", "--peer", attic.peer_address, keyed=False)])
+    attic.ask("org/tiny:q8")
+    assert set(attic.layers("org/tiny:q8")) == {"attic"} and not (lab.folder / "cache-desk").exists()
+
+
+def test_what_the_hub_refuses_comes_with_a_remedy(lab, hub):
+    node = start(lab, hub, "attic")
+    for model, words in [("org/absent", "spelling"), ("org/gated", "hf auth login"), ("", "Name one")]:
+        with pytest.raises(openai.NotFoundError, match=words):
+            node.ask(model)

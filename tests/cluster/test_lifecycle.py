@@ -1,0 +1,105 @@
+"""Nodes and workers that come and go."""
+
+import shutil
+import signal
+import urllib.error
+import urllib.request
+
+import openai
+import pytest
+
+from tests.support.models import SMOL, make_tiny
+from tests.support.nodes import BIN, alive, hearth, wait_for, wait_until_formed
+
+
+def health(node):
+    try:
+        return urllib.request.urlopen(f"{node.url}/health").status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def states(node):
+    return [(model["state"], len(model["stages"])) for model in node.cluster()["models"]]
+
+
+@pytest.mark.parametrize("how", ["Ctrl-C", "killed"])
+def test_no_process_is_left_behind(lab, tiny, how):
+    node = lab.start("attic", "--no-mdns", "--model", f"{tiny}:q8")
+    node.printed("tiny:q8 ready")
+    assert (workers := node.children())
+    if how == "Ctrl-C":
+        assert node.stop() == 0 and not alive(workers)
+    else:
+        node.process.kill()
+        wait_for(lambda: not alive(workers), "the worker ends")
+        assert "No node is running" in hearth("status", "--state-dir", node.state_dir).stderr
+
+
+def test_a_dead_worker_shows_in_health_and_the_next_request_replaces_it(lab, tiny):
+    node = lab.start("attic", "--no-mdns", "--model", f"{tiny}:q8")
+    before = node.ask("").choices[0].message.content
+    node.children()[0].kill()
+    wait_for(lambda: health(node) == 503, "health says so")
+    assert node.ask("").choices[0].message.content == before and health(node) == 200 and states(node) == [("ready", 1)]
+
+
+@pytest.mark.parametrize(("victim", "how"), [(0, signal.SIGKILL), (1, signal.SIGINT), (1, signal.SIGSTOP)])
+def test_an_answer_goes_on_when_a_node_is_lost(lab, tiny, victim, how):
+    nodes = lab.start_cluster("--models-dir", tiny.parent, "--spread", attic="2GB", desk="1GB", shed="1GB")
+    options = {"max_tokens": 900, "temperature": 1, "seed": 5}
+    undisturbed, text = nodes[2].ask("tiny:q8", **options).choices[0].message.content, ""
+    try:
+        for number, chunk in enumerate(nodes[2].ask("tiny:q8", stream=True, **options)):
+            text += chunk.choices[0].delta.content or ""
+            if number == 3:
+                nodes[victim].process.send_signal(how)
+        assert text == undisturbed and len(nodes[2].layers("tiny:q8")) == 2
+    finally:
+        nodes[victim].process.send_signal(signal.SIGCONT)
+
+
+def test_a_model_that_does_not_fit_is_refused_then_loads_when_a_device_arrives(lab, smol):
+    options = ["--no-mdns", "--offline", "--memory", "230MB"]
+    attic = lab.start("attic", *options, "--model", SMOL)
+    with pytest.raises(openai.BadRequestError, match=rf"needs \d+ MB.*attic 230 MB.*{SMOL}:q4.*one more device"):
+        attic.ask(SMOL)
+    attic.printed("does not fit")
+    assert not attic.children() and states(attic) == [("failed", 0)]
+
+    desk = lab.start("desk", *options, "--no-api", "--peer", attic.peer_address)
+    wait_for(lambda: states(attic) == [("ready", 2)], "it loads by itself")
+    assert "context shortened" in attic.cluster()["models"][0]["reason"]
+    with pytest.raises(openai.BadRequestError, match="prompt is too long"):
+        attic.ask(SMOL, "word " * 7000)
+
+    assert attic.ask(f"{SMOL}:q8").choices[0].message.content
+    assert [model["id"] for model in attic.cluster()["models"]] == [f"{SMOL}:q8"]  # the idle one made room
+    desk.stop()
+    with pytest.raises(openai.InternalServerError, match="desk left the cluster"):
+        attic.ask(SMOL)
+
+
+def test_nodes_share_a_model_only_if_they_hold_the_same_weights(lab, tiny):
+    other = make_tiny(lab.folder / "other/tiny", seed=1)
+    copy = shutil.copytree(tiny, lab.folder / "copy/tiny")
+    attic = lab.start("attic", "--no-mdns", "--spread", "--models-dir", tiny.parent)
+    joined = ["--no-mdns", "--peer", attic.peer_address, "--models-dir"]
+    wait_until_formed([attic, lab.start("desk", *joined, other.parent), lab.start("shed", *joined, copy.parent)])
+    attic.ask("tiny:q8")
+    assert set(attic.layers("tiny:q8")) == {"attic", "shed"}
+
+
+def test_chat_starts_its_own_node_and_finds_a_model_on_disk(tmp_path, smol):
+    (tmp_path / "hub").mkdir()
+    (tmp_path / "hub" / smol.parents[1].name).symlink_to(smol.parents[1])
+    env = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1", "HEARTH_STATE_DIR": str(tmp_path)}
+    result = hearth("chat", "-p", "What is the capital of France?", env=env | {"HEARTH_CONTEXT": "96"})
+    assert result.returncode == 0 and "Paris" in result.stdout, result.stderr
+
+
+def test_the_demo_is_a_real_cluster_and_ends_whole(lab, tiny):
+    demo = lab.run("demo", [BIN / "node", "demo", "--model", f"{tiny}:q8"])
+    assert demo.ask("").model == "tiny:q8" and len(demo.layers("tiny:q8")) == 3
+    assert len(processes := demo.children()) == 6
+    assert demo.stop() == 0 and not alive(processes)

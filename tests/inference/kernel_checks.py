@@ -1,0 +1,118 @@
+"""Each kernel against NumPy on odd shapes. test_kernels.py runs this once for each instruction set."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from inference.backends.choice import make_backend
+from inference.rope import make_rope
+from inference.spec import Precision
+from inference.step import Segment
+
+rng = np.random.default_rng(0)
+
+
+@dataclass
+class InMemory:
+    values: np.ndarray
+    shape = property(lambda self: self.values.shape)
+
+    def read(self):
+        return self.values
+
+    def chunks(self):
+        return iter(np.array_split(self.values, min(3, len(self.values))))
+
+
+def normal(*shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def by_groups(values, rounding):
+    padded = np.pad(values, ((0, 0), (0, -values.shape[1] % 32))).reshape(len(values), -1, 32)
+    return rounding(padded).reshape(len(values), -1)[:, : values.shape[1]]
+
+
+def as_held(weights, precision):
+    if precision == "f16":
+        return weights.astype(np.float16).astype(np.float32)
+    if precision == "bf16":
+        mantissa, exponent = np.frexp(weights)
+        return np.ldexp(np.rint(mantissa * 256) / 256, exponent)
+    half = 8 if precision == "q4" else 128
+
+    def rounding(groups):
+        extreme = np.take_along_axis(groups, np.abs(groups).argmax(-1, keepdims=True), -1)
+        scale = (extreme / -half).astype(np.float16).astype(np.float32)
+        return np.rint(groups * (1 / np.where(scale == 0, 1, scale))).clip(-half, half - 1) * scale
+
+    return by_groups(weights, rounding)
+
+
+def as_multiplied(x, precision):
+    def rounding(groups):
+        peak = np.maximum(np.abs(groups).max(-1, keepdims=True), 1e-30)
+        return np.rint(groups * (127 / peak)) * peak / 127
+
+    return by_groups(x, rounding) if precision.startswith("q") else x
+
+
+def check_linear(precision):
+    backend = make_backend(Precision(precision), 3)
+    for outputs, inputs in [(1, 1), (7, 33), (50, 96), (129, 260)]:
+        parts, bias = [normal(outputs, inputs), normal(5, inputs) * 1e-4], normal(outputs + 5)
+        parts[0][0, :32] = 0
+        matrix = backend.load_linear([InMemory(part) for part in parts], [InMemory(bias)])
+        held = as_held(np.concatenate(parts), precision).astype(np.float64)
+        for rows in (1, 2, 3, 4, 5, 11):
+            x = normal(rows, inputs)
+            x[-1, :32] = 0
+            expected = as_multiplied(x, precision) @ held.T + bias
+            np.testing.assert_allclose(backend.linear(x, matrix), expected, atol=1e-4, rtol=1e-5)
+
+    # The largest products, all of one sign, are where 16-bit partial sums would overflow.
+    extreme = np.ones((2, 64), np.float32)
+    extreme[:, ::32] = -1
+    x, held = np.array([[1] * 64, [-1] * 64], np.float32), as_held(extreme, precision)
+    np.testing.assert_allclose(backend.linear(x, backend.load_linear([InMemory(extreme)], [])), x @ held.T, rtol=1e-5)
+
+    table, rows = normal(45, 70), [44, 0, 17, 17]
+    expected = as_held(table, Precision(precision).for_vocabulary)[rows]
+    np.testing.assert_array_equal(backend.embed(rows, backend.load_vocabulary(InMemory(table))), expected)
+
+
+def check_attention(heads, kv_heads, dim):
+    backend = make_backend(Precision.F16, 3)
+    cache, pages = backend.kv_cache(6, kv_heads, dim), (4, 1, 5)
+    q, k, v = 3 * normal(75, heads * dim), normal(75, kv_heads * dim), normal(75, kv_heads * dim)
+    v[3, 0], v[4, 0] = 1e6, 1e-6  # beyond float16, and among its denormals
+    got = []
+    for a, b in [(0, 1), (1, 34), (34, 35), (35, 75)]:
+        batch = backend.batch([Segment(0, a, (0,) * (b - a), pages, 0)], make_rope(dim, 1e4, 99, {}))
+        got.append(backend.attention(q[a:b], k[a:b], v[a:b], cache, batch))
+    k, v = (x.clip(-65504, 65504).astype(np.float16).astype(np.float64).reshape(75, kv_heads, dim) for x in (k, v))
+    k, v = (x.repeat(heads // kv_heads, 1) for x in (k, v))
+    scores = np.einsum("qhd,khd->hqk", q.reshape(75, heads, dim), k) / np.sqrt(dim)
+    weights = np.exp(scores) * np.tri(75)
+    expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(75, -1)
+    np.testing.assert_allclose(np.concatenate(got), expected, atol=2e-5, rtol=1e-4)
+
+
+def check_gate():
+    from inference.backends.cpu import pointwise
+    from inference.backends.cpu.pool import Pool
+
+    gate = np.linspace(-200, 200, 4001, dtype=np.float32)
+    got = pointwise.gate(Pool(2), np.concatenate([gate, np.full_like(gate, 2)])[None])[0]
+    np.testing.assert_allclose(got, 2 * gate / (1 + np.exp(-gate.astype(np.float64))), atol=1e-12, rtol=1e-5)
+
+
+if __name__ == "__main__":
+    for precision in ("q4", "q8", "bf16", "f16"):
+        check_linear(precision)
+    for shape in [(4, 4, 64), (6, 2, 20), (5, 1, 96)]:
+        check_attention(*shape)
+    check_gate()
+    from inference.backends.cpu.target import ISA
+
+    print(f"checked {ISA}")

@@ -1,0 +1,60 @@
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+from networking import pairing
+from networking.addresses import Address, Scope
+from networking.errors import PairingError
+from networking.pairing import Code, Invite, join
+from networking.trust import ClusterKey
+
+KEY, HERE = ClusterKey.generate(), ["127.0.0.1"]
+
+
+@asynccontextmanager
+async def invitation():
+    invite = Invite(KEY, Scope.of(["lo"]), 28416)
+    serving = asyncio.create_task(invite.serve())
+    await asyncio.sleep(0.1)
+    try:
+        yield invite.code, serving
+    finally:
+        serving.cancel()
+        await asyncio.wait([serving])
+
+
+def wrong(code):
+    return Code(code.value ^ 1 << 30)
+
+
+async def test_the_right_code_gets_the_key_once_even_after_a_slip():
+    async with invitation() as (code, serving):
+        with pytest.raises(PairingError, match="refused that code"):
+            await join(wrong(code), HERE)
+        assert await join(code, HERE) == (KEY, Address("127.0.0.1", 28416))
+        with pytest.raises(PairingError):
+            await join(code, HERE)
+        await serving
+
+
+async def test_wrong_tries_end_an_invite():
+    async with invitation() as (code, _):
+        for attempt in [*[wrong(code)] * 5, code]:
+            with pytest.raises(PairingError):
+                await join(attempt, HERE)
+
+
+async def test_an_invite_expires(monkeypatch):
+    monkeypatch.setattr(pairing, "INVITE_S", 0)
+    async with invitation() as (code, serving):
+        await serving
+        with pytest.raises(PairingError, match="No invite"):
+            await join(code, HERE)
+
+
+def test_codes_as_people_type_them():
+    assert Code.parse(" 7k3mo qx8l0\n") == Code.parse("7K3M0-QX810") and str(Code.parse("7K3M0QX810")) == "7K3M0-QX810"
+    assert Code.parse(str(Code.generate(8417))).port == 8417
+    with pytest.raises(PairingError, match="not an invite code"):
+        Code.parse("1234")

@@ -1,0 +1,158 @@
+"""The real hosts, drivers and placement in one process, over fake workers."""
+
+import asyncio
+import itertools
+import random
+from contextlib import asynccontextmanager
+
+import pytest
+
+from api.errors import Failure, Kind
+from inference.request import Sampling, TokenRequest
+from inference.spec import Precision
+from inference.step import Segment, StateAction, StateOp, Step, Tensor
+from node.cluster import stage
+from node.cluster.decision import Demand, decide
+from node.cluster.host import Host
+from node.cluster.placement import Placement
+from node.cluster.replay import tokens_of
+from node.cluster.survey import Survey
+from node.cluster.values import Hop, Model, Node, Wishes
+from node.transport import codec
+from partitioning.plan import LayerCost, ModelCosts
+
+
+def demand(name):
+    """It needs 400 bytes for its weights, and 4 for each token of context."""
+    return Demand(Model(name, "", name, Precision.F32), ModelCosts((LayerCost(100, 1),) * 4, 0, 0, 0, 1024, 32), {})
+
+
+class Home:
+    """The directory, workshop and worker of every node."""
+
+    def __init__(self):
+        self.hosts, self.loads, self.seeds, self.broken_steps = {}, [], itertools.count(), 0
+
+    def add(self, name, memory_bytes):
+        node = Node(name, name, "fake", memory_bytes)
+        self.hosts[node] = Host(node, self, self)
+
+    def gateway(self, **wishes):
+        return Placement(self, Wishes(**wishes), random.Random(next(self.seeds)))
+
+    async def layouts(self):
+        running = (await Survey.take(self)).running()
+        return sorted((d.blueprint.model.name, d.blueprint.plan.context, len(d.blueprint.plan.stages)) for d in running)
+
+    def nodes(self):
+        return list(self.hosts)
+
+    def peer(self, node_id, name):
+        return next(host for node, host in self.hosts.items() if node.id == node_id)
+
+    async def obstacle(self, model):
+        await asyncio.sleep(0.01)
+        return ""
+
+    @asynccontextmanager
+    async def worker(self, model, layers, kv_tokens):
+        self.loads.append(model.name)
+        yield self
+
+    async def forward(self, step):
+        await asyncio.sleep(0.001)
+        if self.broken_steps:
+            self.broken_steps -= 1
+            raise Failure(Kind.INTERNAL, "a bad step")
+        return step
+
+    async def sample(self, step, draws):
+        return [len(draw.tokens) for draw in draws]
+
+    async def watch(self):
+        await asyncio.Future()
+
+
+@pytest.fixture
+async def home():
+    home = Home()
+    yield home
+    for host in home.hosts.values():
+        await host.vacate()
+    assert not any(status.leased_bytes for status in (await Survey.take(home)).statuses.values())
+
+
+def stream(gateway, name, length=4):
+    return tokens_of(gateway, demand(name), TokenRequest((0,), 1, length, frozenset(), Sampling()))
+
+
+async def ask(gateway, name):
+    return [token.id async for token in stream(gateway, name) if token]
+
+
+async def test_gateways_that_ask_at_once_share_one_plan(home):
+    home.add("a", 3000)
+    home.add("b", 3000)
+    assert await asyncio.gather(*(ask(home.gateway(), "m") for _ in range(4))) == [[1, 2, 3]] * 4
+    assert await home.layouts() == [("m", 1024, 2)] and len(home.loads) == 2
+
+
+async def test_the_least_recently_used_model_makes_room(home):
+    home.add("a", 1400)
+    gateway = home.gateway(context=32)
+    for name in ("first", "second", "first", "third"):
+        await ask(gateway, name)
+    assert await home.layouts() == [("first", 32, 1), ("third", 32, 1)]
+    assert await ask(gateway, "second") == [1, 2, 3]
+
+
+async def test_a_model_in_use_is_waited_for(home):
+    home.add("a", 4500)
+    gateway = home.gateway()
+    running = stream(gateway, "first", length=200)
+    await anext(running)
+    waiting = asyncio.create_task(ask(gateway, "second"))
+    assert [token.id async for token in running] == list(range(1, 200))
+    assert await waiting == [1, 2, 3] and home.loads == ["first", "second"]
+
+
+async def test_a_node_that_joins_restores_a_shortened_context_but_not_a_chosen_one(home):
+    home.add("a", 2500)
+    await ask(gateway := home.gateway(), "m")
+    assert await home.layouts() == [("m", 512, 1)]
+    home.add("b", 2500)
+    await ask(gateway, "m")
+    assert await home.layouts() == [("m", 1024, 2)]
+    await ask(home.gateway(context=64), "short")
+    await ask(gateway, "short")
+    assert ("short", 64, 1) in await home.layouts()
+    await ask(home.gateway(context=128), "short")
+    assert ("short", 128, 1) in await home.layouts()
+
+
+async def test_a_failed_step_fails_only_its_requests(home):
+    home.add("a", 3000)
+    home.add("b", 3000)
+    await ask(gateway := home.gateway(), "m")
+    home.broken_steps = 1
+    with pytest.raises(Failure, match="On a: a bad step"):
+        await ask(gateway, "m")
+    assert await ask(gateway, "m") == [1, 2, 3] and len(home.loads) == 2
+
+
+async def test_a_lease_that_no_driver_takes_up_expires(home, monkeypatch):
+    monkeypatch.setattr(stage, "LEASE_S", 0.05)
+    home.add("a", 4500)
+    decision = decide("orphan", demand("m"), Wishes(), await Survey.take(home), home.nodes())
+    await home.peer("a", "a").reserve(decision.blueprint)
+    monkeypatch.undo()
+    assert await ask(home.gateway(), "other") == [1, 2, 3]
+
+
+def test_a_step_crosses_the_wire_whole():
+    segments, ops = (Segment(3, 5, (1, 2), (7,), 1, "adapter"),), (StateOp(StateAction.RESTORE, 3, 9),)
+    hop = Hop(
+        "plan", 2, Step(8, segments, {"a": Tensor("bf16", (2, 1), b"abcd"), "b": Tensor("f32", (0,), b"")}, ops), "e"
+    )
+    message = codec.write_hop(hop)
+    assert codec.read_hop(type(message).FromString(message.SerializeToString())) == hop

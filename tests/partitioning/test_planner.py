@@ -1,0 +1,119 @@
+import re
+from itertools import combinations
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from partitioning.plan import Device, LayerCost, ModelCosts
+from partitioning.planner import choose_context, fits, make_plan
+from partitioning.refusal import explain_refusal
+
+MB = 1_000_000
+SMOL_F32 = ModelCosts((LayerCost(14 * MB, 1536),) * 30, 113 * MB, 30 * MB, 0, 8192, 32)
+
+
+def devices(*megabytes):
+    return [Device(f"id{index}", f"node{index}", size * MB) for index, size in enumerate(megabytes)]
+
+
+def sizes(plan):
+    return [len(stage.layers) for stage in plan.stages]
+
+
+layer = st.builds(LayerCost, st.integers(MB, 60 * MB), st.integers(0, 4000))
+layers = st.lists(layer, min_size=1, max_size=24).map(tuple) | st.builds(
+    lambda one, n: (one,) * n, layer, st.integers(1, 24)
+)
+any_costs = st.builds(
+    ModelCosts,
+    layers,
+    st.integers(0, 200 * MB),
+    st.integers(0, 40 * MB),
+    st.integers(0, 2000),
+    st.just(8192),
+    st.just(32),
+)
+any_devices = st.lists(st.integers(1, 900), min_size=1, max_size=6).map(lambda sizes: devices(*sizes))
+
+
+@settings(max_examples=500)
+@given(any_devices, any_costs, st.integers(2, 8192), st.booleans())
+def test_every_layer_once_contiguous_and_within_memory(cluster, costs, context, spread):
+    plan = make_plan("p", cluster, costs, context, spread=spread)
+    assert (plan is not None) == fits(cluster, costs, context)
+    if plan is None:
+        return
+    assert [index for stage in plan.stages for index in stage.layers] == list(range(len(costs.layers)))
+    assert all(sizes(plan)) and len({stage.node_id for stage in plan.stages}) == len(plan.stages)
+    assert context <= plan.kv_tokens <= 4 * (context + 31) and plan.kv_tokens % 32 == 0
+    memory = {device.id: device.memory_bytes for device in cluster}
+    assert memory[plan.stages[0].node_id] == max(memory.values())
+    for stage in plan.stages:
+        held = sum(
+            costs.layers[i].weight_bytes + costs.layers[i].kv_bytes_per_token * plan.kv_tokens for i in stage.layers
+        )
+        held += costs.working_bytes + costs.working_bytes_per_token * context
+        held += costs.driver_bytes if stage.layers.start == 0 else 0
+        assert held <= stage.memory_bytes <= memory[stage.node_id]
+
+
+@settings(max_examples=200)
+@given(any_devices, layer, st.integers(1, 24))
+def test_no_smaller_set_of_nodes_would_do(cluster, one, count):
+    costs = ModelCosts((one,) * count, 50 * MB, 10 * MB, 0, 8192, 32)
+    if plan := make_plan("p", cluster, costs, 1024, spread=False):
+        assert not any(fits(subset, costs, 1024) for subset in combinations(cluster, len(plan.stages) - 1))
+
+
+@given(any_devices, any_costs, st.booleans())
+def test_every_node_makes_the_same_plan(cluster, costs, spread):
+    assert make_plan("p", cluster, costs, 512, spread=spread) == make_plan(
+        "p", cluster[::-1], costs, 512, spread=spread
+    )
+
+
+@given(any_devices, any_costs)
+def test_the_remedies_in_a_refusal_work(cluster, costs):
+    if not fits(cluster, costs, 8192):
+        message = explain_refusal(cluster, costs, 8192, {})
+        amount, unit = re.search(r"device that offers ([\d.]+) (.B)", message).groups()
+        assert fits(
+            [*cluster, Device("new", "new", round(float(amount) * MB * (1000 if unit == "GB" else 1)))], costs, 8192
+        )
+        if shorter := re.search(r"--context (\d+)", message):
+            assert fits(cluster, costs, int(shorter[1]))
+
+
+def test_layers_follow_memory():
+    assert sizes(make_plan("p", devices(4000, 8000, 4000), SMOL_F32, 8192, spread=True)) in ([15, 8, 7], [15, 7, 8])
+
+
+def test_a_model_that_fits_one_node_stays_there_and_the_reason_names_spread():
+    plan = make_plan("p", devices(2000, 2000), SMOL_F32, 8192, spread=False)
+    assert sizes(plan) == [30] and "--spread" in plan.reason
+
+
+def test_the_kv_cache_counts_so_the_context_is_shortened_or_refused():
+    pair = devices(400, 400)
+    context = choose_context(pair, SMOL_F32, None)
+    assert 2048 < context < 8192 and fits(pair, SMOL_F32, context) and not fits(pair, SMOL_F32, context + 256)
+    assert choose_context(pair, SMOL_F32, 8192) is None
+
+
+def test_a_very_uneven_cluster_leaves_out_only_the_node_that_cannot_help():
+    plan = make_plan("p", devices(78_000, 1000, 1000, 35), SMOL_F32, 8192, spread=True)
+    assert sizes(plan) == [28, 1, 1] and "node3" in plan.reason and "too little memory" in plan.reason
+
+
+def test_more_nodes_than_layers():
+    costs = ModelCosts((LayerCost(MB, 1),) * 2, MB, MB, 0, 512, 32)
+    assert sizes(make_plan("p", devices(100, 100, 100), costs, 512, spread=True)) == [1, 1]
+
+
+def test_a_refusal_has_the_numbers_and_only_the_precisions_that_fit():
+    q4 = ModelCosts((LayerCost(2 * MB, 768),) * 30, 30 * MB, 30 * MB, 0, 8192, 32)
+    message = explain_refusal(devices(200, 150), SMOL_F32, None, {"m:q8": SMOL_F32, "m:q4": q4})
+    assert all(
+        part in message for part in ("587 MB", "533 MB of weights", "350 MB (node0 200 MB, node1 150 MB)", "m:q4")
+    )
+    assert "m:q8" not in message

@@ -1,0 +1,76 @@
+"""Models for tests, and `transformers` as the reference for what they should say."""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+SMOL, SMOL_LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def fetch(repo):
+    cached = try_to_load_from_cache(repo, "model.safetensors")
+    if isinstance(cached, str) and (Path(cached).parent / "tokenizer.json").exists():
+        return Path(cached).parent
+    return Path(snapshot_download(repo, allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"]))
+
+
+def make_tiny(path, seed=0, dtype=torch.float32, shard_size="1GB", **config):
+    """A seeded random Llama over single bytes. It says broken UTF-8 readily, and almost never ends its turn."""
+    defaults = {
+        "vocab_size": 258,
+        "hidden_size": 64,
+        "intermediate_size": 160,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.15,
+        "bos_token_id": 256,
+        "eos_token_id": 257,
+    }
+    torch.manual_seed(seed)
+    model = LlamaForCausalLM(LlamaConfig(**defaults | config))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # norms and biases start as constants, which would hide a mix-up
+                parameter.add_(0.2 * torch.randn_like(parameter))
+        model.lm_head.weight[257] *= 0.01
+    model.to(dtype).save_pretrained(path, max_shard_size=shard_size)
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    vocabulary.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    vocabulary.decoder = decoders.ByteLevel()
+    vocabulary.add_special_tokens(["<|start|>", "<|end|>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="<|end|>", chat_template=TEMPLATE)
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@cache
+def reference(path):
+    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32), PreTrainedTokenizerFast.from_pretrained(
+        path
+    )
+
+
+def reference_logits(path, tokens):
+    with torch.no_grad():
+        return reference(path)[0](torch.tensor([tokens])).logits[0].numpy()
+
+
+def reference_chat(path, messages, max_tokens):
+    """The greedy answer: its text, the prompt's length and its own."""
+    model, tokenizer = reference(path)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    length = prompt["input_ids"].shape[1]
+    answer = model.generate(**prompt, max_new_tokens=max_tokens, do_sample=False)[0, length:]
+    return tokenizer.decode(answer, skip_special_tokens=True), length, len(answer)

@@ -1,0 +1,168 @@
+"""Real nodes as processes, on loopback or in a network namespace."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import openai
+import psutil
+
+from api.errors import Failure
+from node.cli.client import Client
+
+BIN = Path(sys.executable).parent
+
+
+def wait_for(condition, what, timeout_s=90):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"never happened: {what}"
+        time.sleep(0.1)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def hearth(*arguments, env=None, **options):
+    command = [BIN / "hearth", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, env=os.environ | (env or {}), **options)
+
+
+def alive(processes):
+    def runs(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if runs(process)]
+
+
+class Program:
+    """A command that keeps running, and the node that it leaves in its state folder."""
+
+    def __init__(self, command, state_dir, log, env=None):
+        self.state_dir, self.log = state_dir, log
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [*map(str, command), "--state-dir", str(state_dir)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=os.environ | (env or {}),
+                cwd=log.parent,
+                process_group=0,
+            )
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def printed(self, pattern):
+        def look():
+            found = re.search(pattern, self.output)
+            assert found or self.process.poll() is None, f"it exited:\n{self.output}"
+            return found
+
+        return wait_for(look, f"{pattern} in {self.log}", timeout_s=240)
+
+    @property
+    def url(self):
+        return self.printed(r"Chat: +(\S+)\s")[1]
+
+    @property
+    def peer_address(self):
+        return self.printed(r"Peers: +(\S+)\s")[1]
+
+    @property
+    def api(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="any", max_retries=0)
+
+    def ask(self, model, content="Hello", **options):
+        messages = [{"role": "user", "content": content}]
+        options = {"temperature": 0, "max_tokens": 12} | options
+        return self.api.chat.completions.create(model=model, messages=messages, **options)
+
+    def cluster(self):
+        with suppress(Failure):
+            return Client.require(self.state_dir).call("/cluster")
+        assert self.process.poll() is None, f"it exited:\n{self.output}"
+        return {"nodes": [], "models": [], "nearby": []}
+
+    def layers(self, model):
+        (found,) = (entry for entry in self.cluster()["models"] if entry["id"] == model)
+        return {stage["name"]: stage["layers"] for stage in found["stages"]}
+
+    def command(self, *arguments):
+        result = hearth(*arguments, "--state-dir", self.state_dir)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout) if "--json" in arguments else result.stdout
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def stop(self):
+        """Ctrl-C, which a terminal sends to the whole process group."""
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGINT)
+        try:
+            return self.process.wait(30)
+        finally:
+            self.process.kill()
+
+
+class Lab:
+    """Starts nodes, and stops them all at the end."""
+
+    def __init__(self, folder):
+        self.folder, self.programs = folder, []
+        self._key = f"key of {folder}"
+
+    def run(self, name, command, env=None, state=None):
+        name = re.sub(r"[^\w-]", "", name)
+        log = self.folder / f"{name}-{len(self.programs)}.log"
+        self.programs.append(Program(command, self.folder / (state or name), log, env))
+        return self.programs[-1]
+
+    def start(self, name, *options, namespace=None, keyed=True, **more):
+        place = ["ip", "netns", "exec", namespace] if namespace else []
+        where = [] if namespace else ["--interface", "lo"]
+        key = ["--cluster-key", self._key] if keyed else []
+        return self.run(
+            name, [*place, BIN / "node", "start", "--name", name, "--threads", 1, *where, *key, *options], **more
+        )
+
+    def start_cluster(self, *options, **memories):
+        """One node for each keyword, joined by --peer."""
+        first, *others = memories
+        nodes = [self.start(first, "--no-mdns", "--memory", memories[first], *options)]
+        peer = ["--no-mdns", "--peer", nodes[0].peer_address]
+        nodes += [self.start(name, *peer, "--memory", memories[name], *options) for name in others]
+        wait_until_formed(nodes)
+        return nodes
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for program in self.programs:
+            if program.process.poll() is None:
+                program.process.terminate()
+        for program in self.programs:
+            with suppress(subprocess.TimeoutExpired):
+                program.process.wait(30)
+            program.process.kill()
+            print(f"--- {program.log.name}\n{program.output}")
+        assert not [program.log for program in self.programs if "Traceback" in program.output]
+
+
+def wait_until_formed(nodes):
+    wait_for(lambda: all(len(node.cluster()["nodes"]) == len(nodes) for node in nodes), "the cluster forms")

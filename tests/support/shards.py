@@ -1,0 +1,35 @@
+"""Running a checkpoint in this process, cut into shards."""
+
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+
+from download.folder import Folder
+from inference.backends.choice import make_backend
+from inference.checkpoints.huggingface import read_checkpoint
+from inference.shard import Shard
+from inference.spec import Precision
+from inference.step import Segment, Step
+
+PAGES = (5, 0, 7, 2, 9, 4, 1, 8)  # out of order on purpose
+backend_for = cache(lambda precision, threads=2: make_backend(Precision(precision), threads))
+
+
+def load(path, precision="f32", cuts=(), threads=2):
+    checkpoint = read_checkpoint(Folder(path))
+    edges = pairwise([0, *cuts, checkpoint.spec.layers])
+    return [Shard(backend_for(precision, threads), checkpoint, range(*edge), kv_tokens=1024) for edge in edges]
+
+
+def run(shards, *segments):
+    step = Step(0, segments)
+    for shard in shards:
+        step = shard.forward(step)
+    return shards[0].logits(step)
+
+
+def logits_in_chunks(shards, tokens, sizes):
+    """Every position's logits."""
+    edges = pairwise(np.cumsum([0, *sizes]).tolist())
+    return np.concatenate([run(shards, Segment(0, a, tuple(tokens[a:b]), PAGES, b - a)) for a, b in edges])
