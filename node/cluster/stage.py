@@ -10,6 +10,7 @@ from node.cluster.values import Blueprint, Hop
 from node.failures import as_failure
 
 LEASE_S = 15
+_CHECK_EVERY_S = 0.25
 
 
 class Stage:
@@ -37,10 +38,15 @@ class Stage:
         return self._worker
 
     async def _run(self) -> None:
-        work = asyncio.create_task(self._work())
+        """The lease ends when it expires, or as soon as its driver leaves: a new plan will want the memory."""
+        work, driver_seen = asyncio.create_task(self._work()), False
         try:
-            while (left_s := self._expires - asyncio.get_running_loop().time()) > 0:  # noqa: ASYNC110
-                await asyncio.sleep(left_s)
+            while asyncio.get_running_loop().time() < self._expires:
+                present = any(node.id == self.blueprint.driver_id for node in self._directory.nodes())
+                if driver_seen and not present:
+                    break
+                driver_seen |= present
+                await asyncio.sleep(_CHECK_EVERY_S)
         finally:
             work.cancel()
             await asyncio.wait([work])

@@ -152,9 +152,16 @@ async def test_every_route_but_the_page_and_health_needs_the_key_from_elsewhere(
 
 @pytest.mark.parametrize(
     "headers",
-    [{"Origin": "http://other.example"}, {"Origin": "null"}, {"Origin": "http://127.0.0.1:1"}, {"Host": "other.example"},
-     {"Host": "other.example:8415", "Origin": "http://other.example:8415"}, {"Host": ""}, {"Host": "localhost.other.example"}],
-)  # fmt: skip
+    [
+        {"Origin": "http://other.example"},
+        {"Origin": "null"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Host": "other.example"},
+        {"Host": "other.example:8415", "Origin": "http://other.example:8415"},
+        {"Host": ""},
+        {"Host": "localhost.other.example"},
+    ],
+)
 async def test_pages_from_elsewhere_are_refused(http, service, headers):
     for method in ("OPTIONS", "POST"):
         response = await http.request(method, CHAT, data=json.dumps(HELLO), headers=headers)

@@ -27,7 +27,8 @@ def states(node):
 def test_no_process_is_left_behind(lab, tiny, how):
     node = lab.start("attic", "--no-mdns", "--model", f"{tiny}:q8")
     node.printed("tiny:q8 ready")
-    assert (workers := node.children())
+    workers = node.children()
+    assert workers
     if how == "Ctrl-C":
         assert node.stop() == 0 and not alive(workers)
     else:
@@ -47,7 +48,7 @@ def test_a_dead_worker_shows_in_health_and_the_next_request_replaces_it(lab, tin
 @pytest.mark.parametrize(("victim", "how"), [(0, signal.SIGKILL), (1, signal.SIGINT), (1, signal.SIGSTOP)])
 def test_an_answer_goes_on_when_a_node_is_lost(lab, tiny, victim, how):
     nodes = lab.start_cluster("--models-dir", tiny.parent, "--spread", attic="2GB", desk="1GB", shed="1GB")
-    options = {"max_tokens": 900, "temperature": 1, "seed": 5}
+    options = {"max_tokens": 600, "temperature": 1, "seed": 5, "extra_body": {"top_k": 20}}
     undisturbed, text = nodes[2].ask("tiny:q8", **options).choices[0].message.content, ""
     try:
         for number, chunk in enumerate(nodes[2].ask("tiny:q8", stream=True, **options)):

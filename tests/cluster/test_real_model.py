@@ -21,7 +21,8 @@ try:
     create = openai.OpenAI(base_url=url, api_key=key, max_retries=0).chat.completions.create
     whole = create(**json.loads(request))
     streamed = "".join(chunk.choices[0].delta.content or "" for chunk in create(**json.loads(request), stream=True))
-    print(json.dumps([whole.choices[0].message.content, whole.usage.prompt_tokens, whole.usage.completion_tokens, streamed]))
+    usage = whole.usage
+    print(json.dumps([whole.choices[0].message.content, usage.prompt_tokens, usage.completion_tokens, streamed]))
 except openai.AuthenticationError:
     print(json.dumps("refused"))
 """

@@ -61,9 +61,9 @@ def test_more_requests_than_the_kv_pool_holds_all_finish_unchanged(nodes):
 
 def test_streamed_text_is_the_unstreamed_text_whatever_the_characters_and_stops(nodes):
     for seed in range(4):
-        options = {"temperature": 1.5, "seed": seed, "max_tokens": 120}
+        options = {"temperature": 1.5, "seed": seed, "max_tokens": 120, "extra_body": {"top_k": 60}}
         full = text_of(nodes[1].ask("tiny:q4", **options))
-        assert "\ufffd" in full
+        assert "\ufffd" in full and len(full) > 75
         for stop in (None, full[40:43], [full[-2:] + "never"], [full[70:75], full[72:74]]):
             whole = nodes[1].ask("tiny:q4", stop=stop, **options)
             *chunks, last = nodes[2].ask(

@@ -149,6 +149,17 @@ async def test_a_lease_that_no_driver_takes_up_expires(home, monkeypatch):
     assert await ask(home.gateway(), "other") == [1, 2, 3]
 
 
+async def test_a_lease_ends_when_its_driver_leaves(home, monkeypatch):
+    monkeypatch.setattr(stage, "LEASE_S", 3600)
+    home.add("a", 3000)
+    home.add("b", 2900)
+    decision = decide("orphan", demand("m"), Wishes(), await Survey.take(home), home.nodes())
+    await home.peer("b", "b").reserve(decision.blueprint)
+    await asyncio.sleep(0)
+    del home.hosts[home.nodes()[0]]
+    assert await ask(home.gateway(), "m") == [1, 2, 3]
+
+
 def test_a_step_crosses_the_wire_whole():
     segments, ops = (Segment(3, 5, (1, 2), (7,), 1, "adapter"),), (StateOp(StateAction.RESTORE, 3, 9),)
     hop = Hop(
