@@ -31,7 +31,7 @@ async def read_body(request: web.Request, model: type[B]) -> B:
         data = json.loads(
             json.dumps(data, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         )
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RecursionError, web.RequestPayloadError) as error:
         raise Failure(Kind.INVALID, f"The request body is not valid JSON: {error}") from error
     if not isinstance(data, dict):
         raise Failure(Kind.INVALID, "The request body must be a JSON object.")

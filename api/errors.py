@@ -15,13 +15,18 @@ class Kind(StrEnum):
     NOT_FOUND = "model_not_found"
     INTERNAL = "internal_error"
     BUSY = "cluster_busy"
-    PLAN_LOST = "node_lost"  # a new plan may cure it
+    PLAN_LOST = "node_lost"
+    WORKER_LOST = "worker_lost"
     UNAVAILABLE = "unavailable"
+
+    @property
+    def needs_new_plan(self) -> bool:
+        return self in (Kind.PLAN_LOST, Kind.WORKER_LOST)
 
     @property
     def status(self) -> int:
         """Clients retry a 5xx, so a fault that will not pass by itself is a 4xx."""
-        passing = dict.fromkeys((Kind.BUSY, Kind.PLAN_LOST, Kind.UNAVAILABLE), 503)
+        passing = dict.fromkeys((Kind.BUSY, Kind.PLAN_LOST, Kind.WORKER_LOST, Kind.UNAVAILABLE), 503)
         return {Kind.NO_KEY: 401, Kind.FORBIDDEN: 403, Kind.NOT_FOUND: 404, Kind.INTERNAL: 500, **passing}.get(
             self, 400
         )

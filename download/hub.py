@@ -23,7 +23,8 @@ class HubFolder(Folder):
         config = self._fetch("config.json", name.revision)
         if config is None:
             raise NotFoundError(
-                f"{name.repo} has no config.json. Choose a repo in the Hugging Face safetensors format."
+                f"{name.repo} is not in {cache}, and the Hub has no such model with a config.json. Check the spelling "
+                "and that it is in the safetensors format; for a private repo, run `hf auth login`."
             )
         super().__init__(config.parent)
 
@@ -37,22 +38,22 @@ class HubFolder(Folder):
         repo = self._name.repo
         try:
             return Path(hf_hub_download(repo, file, revision=revision, cache_dir=self._cache))
-        except errors.RemoteEntryNotFoundError:
-            return None
         except errors.GatedRepoError as error:
             raise NotFoundError(
                 f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
             ) from error
         except errors.RevisionNotFoundError as error:
             raise NotFoundError(f"{repo} has no revision {revision}. Check what follows the @.") from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise NotFoundError(
-                f"{repo} is not in {self._cache} and not on the Hub. "
-                "Check the spelling; for a private repo, run `hf auth login`."
-            ) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            return None
         except (OSError, httpx2.HTTPError, RuntimeError) as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            # A mirror's 404 lacks the header that the library tells its errors apart by.
+            if any(
+                isinstance(e, errors.HfHubHTTPError) and e.response.status_code == 404 for e in (error, error.__cause__)
+            ):
+                return None
+            cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
             raise TransferError(
-                f"Could not download {file} of {repo} into {self._cache}: {cause} "
+                f"Could not download {file} of {repo} into {self._cache}: {cause}. "
                 "Check the connection and the free disk space, then try again."
             ) from error

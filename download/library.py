@@ -40,7 +40,11 @@ class Library:
             for root in self.models_dirs
             for config in [*root.glob("*/config.json"), *root.glob("*/*/config.json")]
         )
-        return [ModelName(repo) for repo in dict.fromkeys([*self.named, *sorted(plain), *sorted(cached)])]
+        return [
+            ModelName(repo)
+            for repo in dict.fromkeys([*self.named, *sorted(plain), *sorted(cached)])
+            if ModelName.is_repo(repo)
+        ]
 
     def places(self) -> str:
         return " or ".join(map(str, [*self.models_dirs, self.cache]))

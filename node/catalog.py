@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import threading
+import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
+from api.errors import Failure, Kind
 from download.errors import DownloadError, NotFoundError
 from download.folder import Folder
 from download.library import Library
@@ -18,11 +20,13 @@ from inference.checkpoints.huggingface import read_checkpoint, read_spec
 from inference.errors import ModelError
 from inference.text.tokenizer import Tokenizer
 from node.cluster.decision import Demand
-from node.cluster.values import Model
+from node.cluster.values import Holding, Model
 from node.demand import demand_for, tagged_precision
 from node.threads import in_background
 
 log = logging.getLogger("hearth")
+
+_FETCH_AGAIN_AFTER_S = 120
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class OpenModel:
 class Catalog:
     def __init__(self, library: Library, offline: bool, fetch_for_peers: bool) -> None:
         self._library, self._offline, self._fetch_for_peers = library, offline, fetch_for_peers
+        self._failed_fetches: dict[str, tuple[float, str]] = {}  # by fingerprint: until when, and why
         self._reading = threading.Lock()
         self._downloading: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # by repo
 
@@ -63,12 +68,15 @@ class Catalog:
         except (DownloadError, ModelError):
             return False
 
-    async def obstacle(self, model: Model) -> str:
+    async def inspect(self, model: Model) -> Holding:
         try:
             await asyncio.to_thread(self._holding, model)
         except (DownloadError, ModelError) as error:
-            return "" if isinstance(error, NotFoundError) and self._may_fetch(model) else str(error)
-        return ""
+            if not isinstance(error, NotFoundError) or not self._may_fetch(model):
+                return Holding(held=False, obstacle=str(error))
+            until, problem = self._failed_fetches.get(model.fingerprint, (0, ""))
+            return Holding(held=False, obstacle=problem if time.monotonic() < until else "")
+        return Holding(held=True)
 
     async def obtain(self, model: Model) -> Folder:
         """For a stage: the folder that holds exactly this model."""
@@ -82,7 +90,11 @@ class Catalog:
             self._download(replace(ModelName.parse(model.name), revision=model.commit))
             return self._holding(model)
 
-        return await in_background(find_or_fetch)
+        try:
+            return await in_background(find_or_fetch)
+        except DownloadError as error:  # the next plan will leave this node out
+            self._failed_fetches[model.fingerprint] = (time.monotonic() + _FETCH_AGAIN_AFTER_S, str(error))
+            raise Failure(Kind.PLAN_LOST, str(error)) from error
 
     def _may_fetch(self, model: Model) -> bool:
         named_here = ModelName.parse(model.name).repo in self._library.named

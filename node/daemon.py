@@ -65,11 +65,13 @@ async def _run(settings: Settings) -> None:
         preloader = Preloader(names, directory, catalog, placement)
         gateway = Gateway(directory, catalog, placement, preloader)
         presence = Presence(settings, scope, state, directory)
-        sockets, urls = ([], []) if settings.no_api else _api_sockets(settings, scope)
+        # A port that the user chose is bound before a default could move onto it.
+        api = _api_sockets(settings, scope) if settings.api_port else None
 
         group = await stack.enter_async_context(asyncio.TaskGroup())
         group.create_task(presence.run())
         network = await presence.network()
+        sockets, urls = api or _api_sockets(settings, scope)
 
         origins = frozenset(origin.lower().rstrip("/") for origin in settings.allowed_origins)
         public = await _runner(stack, make_app(gateway, Guard(api_key, origins)))
@@ -99,6 +101,8 @@ def _memory_bytes(settings: Settings) -> int:
 
 def _api_sockets(settings: Settings, scope: Scope) -> tuple[list[socket.socket], list[str]]:
     """This machine can always use its own node, whichever interfaces the node is confined to."""
+    if settings.no_api:
+        return [], []
     hosts = list(dict.fromkeys([*scope.listen_hosts, *([LOOPBACK] if scope.confined and _has_loopback() else [])]))
     sockets = listen(hosts, settings.api_port, DEFAULT_API_PORT, "--api-port")
     port = sockets[0].getsockname()[1]

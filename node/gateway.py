@@ -8,6 +8,7 @@ from typing import Any
 
 from api.errors import Failure, Kind
 from api.service import Chat, Event, Finished, Request, Started, Text
+from download.errors import NotFoundError
 from download.names import ModelName
 from inference.request import Finish, Sampling, TokenRequest
 from inference.text.stream import Detokenizer, StopFilter
@@ -34,7 +35,7 @@ class Gateway:
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         try:
-            model = await self._catalog.open(ModelName.parse(request.model or await self._default_model()))
+            model = await self._open(ModelName.parse(request.model or await self._default_model()))
             asked = await asyncio.to_thread(_in_tokens, request, model)
         except EXPECTED as error:
             raise as_failure(error) from error
@@ -69,11 +70,23 @@ class Gateway:
         return overview(self._directory.nodes(), self._directory.outsiders(), survey, self._preloader.waiting)
 
     async def trouble(self) -> str | None:
-        """One failed model does not make a node unwell while another is answering."""
+        """A node is well while any model answers. Nor is it ill for having lost a peer, or for waiting for one."""
         deployments = (await Survey.take(self._directory)).deployments()
         if any(deployment.state is State.READY for deployment in deployments):
             return None
-        return next((deployment.error for deployment in deployments if deployment.state is State.FAILED), None)
+        failures = [*(deployment.failure for deployment in deployments), *self._preloader.waiting.values()]
+        return next((f.message for f in failures if f and f.kind not in (Kind.PLAN_LOST, Kind.DOES_NOT_FIT)), None)
+
+    async def _open(self, name: ModelName) -> OpenModel:
+        try:
+            return await self._catalog.open(name)
+        except NotFoundError as error:
+            running = (await Survey.take(self._directory)).running()
+            if plan := next((d.blueprint.plan for d in running if d.blueprint.model.name == str(name)), None):
+                raise NotFoundError(
+                    f"{error} Or send the request to {plan.stages[0].node_name}, which has it."
+                ) from error
+            raise
 
     async def _default_model(self) -> str:
         """The one last used, else the first --model, else the largest chat model on disk that one node holds."""
@@ -100,9 +113,9 @@ def _in_tokens(request: Request, model: OpenModel) -> TokenRequest:
     tokenizer, context = model.tokenizer, model.demand.costs.max_context
     prompt: Sequence[int]
     if isinstance(request.prompt, Chat):
-        prompt = tokenizer.encode_chat(request.prompt.messages)
+        prompt = tokenizer.encode_chat(request.prompt.messages, context)
     else:
-        prompt = tokenizer.encode(request.prompt) if isinstance(request.prompt, str) else request.prompt
+        prompt = tokenizer.encode(request.prompt, context) if isinstance(request.prompt, str) else request.prompt
     if not prompt:
         raise Failure(Kind.INVALID, "The prompt is empty. Give the model something to continue.", "prompt")
     if not 0 <= min(prompt) <= max(prompt) < model.vocabulary:

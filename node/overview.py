@@ -3,20 +3,21 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from api.errors import Failure
 from networking.membership import Outsider
 from node.cluster.survey import Survey
 from node.cluster.values import Deployment, Node, State
 
 
 def overview(
-    nodes: Sequence[Node], outsiders: Sequence[Outsider], survey: Survey, waiting: Mapping[str, str]
+    nodes: Sequence[Node], outsiders: Sequence[Outsider], survey: Survey, waiting: Mapping[str, Failure | None]
 ) -> dict[str, Any]:
     """`waiting` has the models of --model that have no plan, with the reason where one was refused."""
     models: dict[str, dict[str, Any]] = {}
     for deployment in [*survey.running(), *survey.deployments()]:  # a plan that runs hides one that failed
         models.setdefault(deployment.blueprint.model.name, _model(deployment))
     for name, refusal in waiting.items():
-        state, reason = (State.FAILED, refusal) if refusal else (State.LOADING, "getting its files and a plan")
+        state, reason = (State.FAILED, refusal.message) if refusal else (State.LOADING, "getting its files and a plan")
         models.setdefault(
             name, {"id": name, "state": state, "context": 0, "reason": reason, "requests": 0, "stages": []}
         )
@@ -33,7 +34,7 @@ def _model(deployment: Deployment) -> dict[str, Any]:
         "id": deployment.blueprint.model.name,
         "state": deployment.state,
         "context": plan.context,
-        "reason": deployment.error or plan.reason,
+        "reason": deployment.failure.message if deployment.failure else plan.reason,
         "requests": deployment.requests,
         "stages": [
             {

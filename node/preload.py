@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from itertools import count
 
-from api.errors import Failure, Kind
+from api.errors import Failure
 from download.names import ModelName
 from inference.request import Sampling, TokenRequest
 from node.catalog import Catalog
@@ -13,12 +14,14 @@ from node.cluster.peer import Directory
 from node.cluster.placement import Placement
 from node.cluster.replay import tokens_of
 from node.cluster.survey import Survey
+from node.cluster.values import Node, State
 from node.failures import EXPECTED, as_failure
 
 log = logging.getLogger("hearth")
 
 _NO_TOKENS = TokenRequest((0,), 1, 1, frozenset(), Sampling())
 _LOOK_EVERY_S = 1
+_RETRY_S = 30
 
 
 class Preloader:
@@ -26,7 +29,8 @@ class Preloader:
         self, names: Sequence[ModelName], directory: Directory, catalog: Catalog, placement: Placement
     ) -> None:
         self.names, self._directory, self._catalog, self._placement = names, directory, catalog, placement
-        self.waiting = dict.fromkeys(map(str, names), "")  # those not yet loaded, with the reason if one was refused
+        # Those not yet loaded, with the reason where one was refused.
+        self.waiting: dict[str, Failure | None] = dict.fromkeys(map(str, names))
 
     async def run(self, delay_s: float) -> None:
         """The delay lets neighbours be found, so that the first plan is usually the last."""
@@ -36,30 +40,37 @@ class Preloader:
                 group.create_task(self._look_after(name))
 
     async def _look_after(self, name: ModelName) -> None:
-        try:
-            demand = (await self._catalog.open(name)).demand
-        except EXPECTED as error:
-            self._refused(name, as_failure(error))
-            return
         while True:
-            nodes = self._directory.nodes()
+            nodes = set(self._directory.nodes())
             try:
+                demand = (await self._catalog.open(name)).demand
                 async for _ in tokens_of(self._placement, demand, _NO_TOKENS):
                     self.waiting.pop(str(name), None)
-            except Failure as failure:
-                self._refused(name, failure)
-                while failure.kind is not Kind.BUSY and self._directory.nodes() == nodes:  # noqa: ASYNC110
-                    await asyncio.sleep(_LOOK_EVERY_S)
-                continue
+            except EXPECTED as error:
+                await self._after_refusal(name, as_failure(error), nodes)
+            else:
+                if not await self._needs_loading_again(demand, nodes):
+                    return
+
+    async def _after_refusal(self, name: ModelName, failure: Failure, nodes: set[Node]) -> None:
+        """Wait for another node, or, if the trouble may pass by itself, for a while."""
+        if str(self.waiting.get(str(name))) != failure.message:
+            log.warning("%s", failure.message)
+        self.waiting[str(name)] = failure
+        for waited_s in count(0, _LOOK_EVERY_S):
             await asyncio.sleep(_LOOK_EVERY_S)
-            # Once it has made room for another model, it waits for a request like any other.
-            while self._placement.is_settled(demand.model) or not await self._is_running(demand):  # noqa: ASYNC110
-                await asyncio.sleep(_LOOK_EVERY_S)
+            if set(self._directory.nodes()) != nodes or (failure.kind.status == 503 and waited_s >= _RETRY_S):
+                return
 
-    async def _is_running(self, demand: Demand) -> bool:
-        running = (await Survey.take(self._directory)).running()
-        return any(deployment.blueprint.model.key == demand.model.key for deployment in running)
-
-    def _refused(self, name: ModelName, failure: Failure) -> None:
-        self.waiting[str(name)] = failure.message
-        log.warning("%s", failure.message)
+    async def _needs_loading_again(self, demand: Demand, nodes: set[Node]) -> bool:
+        """False once it has made room for another model: it then waits for a request like any other."""
+        while True:
+            await asyncio.sleep(_LOOK_EVERY_S)
+            survey = await Survey.take(self._directory)
+            states = [d.state for d in survey.deployments() if d.blueprint.model.key == demand.model.key]
+            if set(survey.statuses) != nodes or (
+                State.READY in states and not self._placement.is_settled(demand.model)
+            ):
+                return True
+            if not states:
+                return not survey.running()

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from urllib.parse import quote
 
 import segno
@@ -37,6 +38,11 @@ def print_welcome(name: str, urls: Sequence[str], api_key: str | None, peers: Se
 
 
 async def print_changes(service: Service) -> None:
+    with suppress(OSError):  # nobody reads the output any more, which is no reason to stop serving
+        await _print_changes(service)
+
+
+async def _print_changes(service: Service) -> None:
     shown: list[str] = []
     alone_until: float | None = asyncio.get_running_loop().time() + _ALONE_NOTICE_S
     while True:

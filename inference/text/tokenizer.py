@@ -18,6 +18,8 @@ from inference.text.template import ChatTemplate, Message
 
 # A Unicode noncharacter. Put inside a control token's spelling, it stops the match; the normaliser then drops it.
 _BREAK = "\ufdd0"
+_NO_LIMIT = 2**62
+_FIRST_LOOK_CHARACTERS = 200_000
 _SAMPLING_FIELDS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
 
 
@@ -52,27 +54,33 @@ class Tokenizer:
     def can_chat(self) -> bool:
         return self._template is not None
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, limit: int = _NO_LIMIT) -> list[int]:
         """A raw prompt: control tokens in it count, and the model's own BOS is added unless it is there."""
-        encoding = self._encode(text, add_special_tokens=True)
+        encoding = self._encode(text, limit, add_special_tokens=True)
         ids: list[int] = encoding.ids
         return ids[1:] if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0] else ids
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message], limit: int = _NO_LIMIT) -> list[int]:
         """Only the template writes control tokens. A message that spells one is text, and cannot end its turn."""
         if self._template is None:
             raise PromptError("This model has no chat template. Use /v1/completions, or the model's instruct version.")
         as_text = [replace(m, content=self._controls.sub(_break_apart, m.content)) for m in messages]
-        ids: list[int] = self._encode(self._template.render(as_text), add_special_tokens=False).ids
+        ids: list[int] = self._encode(self._template.render(as_text), limit, add_special_tokens=False).ids
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._vocabulary.decode(list(ids), skip_special_tokens=True)
         return text
 
-    def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
-        # Only the batch call lets other threads run, and a long prompt must not hold up heartbeats.
-        return self._vocabulary.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+    def _encode(self, text: str, limit: int, add_special_tokens: bool) -> tokenizers.Encoding:
+        """Stops early at a start that is well over `limit` tokens: a pasted log would take gigabytes to finish."""
+        size = _FIRST_LOOK_CHARACTERS
+        while True:
+            # Only the batch call lets other threads run, and a long prompt must not hold up heartbeats.
+            encoding = self._vocabulary.encode_batch_fast([text[:size]], add_special_tokens=add_special_tokens)[0]
+            if size >= len(text) or len(encoding) > 1.1 * limit + 100:
+                return encoding
+            size *= 2
 
 
 def _break_apart(match: re.Match[str]) -> str:

@@ -32,10 +32,12 @@ class Model(_message.Message):
     def __init__(self, name: _Optional[str] = ..., commit: _Optional[str] = ..., fingerprint: _Optional[str] = ..., precision: _Optional[str] = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("obstacle",)
+    __slots__ = ("held", "obstacle")
+    HELD_FIELD_NUMBER: _ClassVar[int]
     OBSTACLE_FIELD_NUMBER: _ClassVar[int]
+    held: bool
     obstacle: str
-    def __init__(self, obstacle: _Optional[str] = ...) -> None: ...
+    def __init__(self, held: _Optional[bool] = ..., obstacle: _Optional[str] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("node_id", "node_name", "first_layer", "end_layer", "memory_bytes")
@@ -84,18 +86,18 @@ class Retired(_message.Message):
     def __init__(self, retired: _Optional[bool] = ...) -> None: ...
 
 class Deployment(_message.Message):
-    __slots__ = ("blueprint", "state", "error", "requests", "idle_s")
+    __slots__ = ("blueprint", "state", "failure", "requests", "idle_s")
     BLUEPRINT_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
-    ERROR_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     IDLE_S_FIELD_NUMBER: _ClassVar[int]
     blueprint: Blueprint
     state: str
-    error: str
+    failure: Failure
     requests: int
     idle_s: float
-    def __init__(self, blueprint: _Optional[_Union[Blueprint, _Mapping]] = ..., state: _Optional[str] = ..., error: _Optional[str] = ..., requests: _Optional[int] = ..., idle_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, blueprint: _Optional[_Union[Blueprint, _Mapping]] = ..., state: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., requests: _Optional[int] = ..., idle_s: _Optional[float] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("leased_bytes", "deployments")

@@ -44,6 +44,7 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would log every unpaired neighbour's handshake
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # our children exec at once
     os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # only the system's resolver knows `attic.local`
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
         app()

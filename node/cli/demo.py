@@ -40,6 +40,7 @@ def demo(
         key = secrets.token_hex(16)  # its own, so that the demo stays out of the user's real cluster
         shared = ["--memory", str(offered_bytes(None, probe_memory()) // nodes), "--spread", "--offline"]
         peers: list[str] = []
+        clients = []
         for number in range(nodes, 0, -1):  # the last to start has the page, and meets all the others at once
             page = ["--model", name, *([] if api_port is None else ["--api-port", str(api_port)])]
             arguments = [
@@ -51,9 +52,10 @@ def demo(
                 *(page if number == 1 else ["--no-api"]),
             ]
             client = stack.enter_context(child_node(state_dir, arguments, key))
+            clients.append(client)
             about = client.call("/control/about")
             peers += ["--peer", about["peers"][0]]
-        cluster = _when_ready(client, name, nodes)
+        cluster = _when_ready(clients, name)
         say("\n".join([members_line(cluster), *model_lines(cluster)]))
         say(f"Chat:    {about['urls'][0]}\nAPI:     {about['urls'][0]}/v1\nCtrl-C stops the demo.")
         if sys.stdout.isatty() and _has_desktop():
@@ -76,12 +78,12 @@ def _fetch(model: str, offline: bool) -> tuple[str, list[str]]:
     return str(name), [f"--models-dir={folder.parent}" for folder in library.named.values()]
 
 
-def _when_ready(client: Client, name: str, nodes: int) -> Json:
+def _when_ready(clients: list[Client], name: str) -> Json:
     say(f"Loading {name}. The first time, its kernels are compiled for this CPU as well...")
     while True:
-        cluster = client.call("/cluster")
+        *_, cluster = (client.call("/cluster") for client in clients)  # which fails if any node has died
         model = next((model for model in cluster["models"] if model["id"] == name), None)
-        if model and len(cluster["nodes"]) == nodes:
+        if model and len(cluster["nodes"]) == len(clients):
             if model["state"] == "failed":
                 raise Failure(Kind.UNAVAILABLE, model["reason"])
             if model["state"] == "ready":

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from api.errors import Failure, Kind
 from node.cluster.survey import Survey
-from node.cluster.values import Blueprint, Deployment, Model, Node, Wishes
+from node.cluster.values import Blueprint, Deployment, Holding, Model, Node, Wishes
 from partitioning.plan import Device, ModelCosts, Plan
 from partitioning.planner import choose_context, make_plan, wanted_context
 from partitioning.refusal import explain_refusal
@@ -30,13 +30,22 @@ class Deploy:
     retire: Sequence[Deployment]
 
 
-def decide(plan_id: str, demand: Demand, wishes: Wishes, survey: Survey, able: Sequence[Node]) -> Adopt | Deploy:
-    """`able` are the nodes that hold the model or may fetch it. Raises BUSY where waiting will help."""
+def decide(
+    plan_id: str, demand: Demand, wishes: Wishes, survey: Survey, holdings: Mapping[Node, Holding]
+) -> Adopt | Deploy:
+    """Raises BUSY where waiting will help."""
     model, costs = demand.model, demand.costs
+    able = [node for node, holding in holdings.items() if not holding.obstacle]
+    holders = [node for node in able if holdings[node].held]
     current = [deployment for deployment in survey.running() if deployment.blueprint.model.key == model.key]
     for deployment in current:
-        if wishes.context is None or deployment.blueprint.plan.context >= wanted_context(costs, wishes.context):
-            return _adopt_or_improve(plan_id, deployment, costs, wishes, survey, able)
+        old = deployment.blueprint
+        if wishes.context is None or old.plan.context >= wanted_context(costs, wishes.context):
+            both = Wishes(old.wishes.context or wishes.context, old.wishes.spread or wishes.spread)
+            # A working model is not taken down for a download, unless its owner asked for every node.
+            return _adopt_or_improve(
+                plan_id, deployment, demand, both, survey.free_memory(able if both.spread else holders, [deployment])
+            )
 
     whole = [Device(node.id, node.name, node.memory_bytes) for node in able]
     context = choose_context(whole, costs, wishes.context)
@@ -48,6 +57,9 @@ def decide(plan_id: str, demand: Demand, wishes: Wishes, survey: Survey, able: S
     for count in range(len(idle) + 1):
         leaving = [*current, *idle[:count]]
         if plan := make_plan(plan_id, survey.free_memory(able, leaving), costs, context, spread=wishes.spread):
+            no_download = make_plan(plan_id, survey.free_memory(holders, leaving), costs, context, spread=wishes.spread)
+            if no_download and len(no_download.stages) == len(plan.stages):
+                plan = no_download
             for deployment in reversed(idle[:count]):  # spare those whose memory turned out not to be needed
                 others = [other for other in leaving if other is not deployment]
                 if _has_room(plan, survey.free_memory(able, others)):
@@ -58,12 +70,10 @@ def decide(plan_id: str, demand: Demand, wishes: Wishes, survey: Survey, able: S
 
 
 def _adopt_or_improve(
-    plan_id: str, deployment: Deployment, costs: ModelCosts, own: Wishes, survey: Survey, able: Sequence[Node]
+    plan_id: str, deployment: Deployment, demand: Demand, wishes: Wishes, devices: Sequence[Device]
 ) -> Adopt | Deploy:
     """Nodes that joined since may restore a shortened context, or take their share of a spread."""
-    old = deployment.blueprint
-    wishes = Wishes(old.wishes.context or own.context, old.wishes.spread or own.spread)
-    devices = survey.free_memory(able, [deployment])
+    old, costs = deployment.blueprint, demand.costs
     context = choose_context(devices, costs, wishes.context)
     plan = make_plan(plan_id, devices, costs, context, spread=wishes.spread) if context else None
     if plan is None:
@@ -71,7 +81,7 @@ def _adopt_or_improve(
     longer = plan.context > old.plan.context
     wider = wishes.spread and len(plan.stages) > len(old.plan.stages) and plan.context >= old.plan.context
     if deployment.idle and (longer or wider):
-        return Deploy(Blueprint(old.model, _explained(plan, costs, wishes), wishes), [deployment])
+        return Deploy(Blueprint(demand.model, _explained(plan, costs, wishes), wishes), [deployment])
     return Adopt(old, final=not (longer or wider))
 
 

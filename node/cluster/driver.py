@@ -34,7 +34,7 @@ class Driver:
     def deployment(self) -> Deployment:
         state = State.FAILED if self.failure else State.READY if self._settled.is_set() else State.LOADING
         idle_s = 0 if self._requests else asyncio.get_running_loop().time() - self._last_used
-        return Deployment(self.blueprint, state, self.failure.message if self.failure else "", self._requests, idle_s)
+        return Deployment(self.blueprint, state, self.failure, self._requests, idle_s)
 
     def stop(self, failure: Failure) -> None:
         """End every request with `failure`. `task` finishes when every stage's memory is free."""
@@ -144,7 +144,7 @@ class Driver:
             for sequence, token in self._scheduler.complete(step, token_ids).items():
                 self._listeners[sequence].put_nowait(token)
         except Failure as failure:
-            if failure.kind is Kind.PLAN_LOST:
+            if failure.kind.needs_new_plan:
                 raise
             for segment in step.segments:  # only the requests in this step are affected
                 self._scheduler.remove(segment.sequence)

@@ -8,7 +8,7 @@ from inference.request import Token, TokenRequest
 from node.cluster.driver import Driver
 from node.cluster.peer import Directory, Workshop
 from node.cluster.stage import Stage
-from node.cluster.values import Blueprint, Hop, Model, Node, Status
+from node.cluster.values import Blueprint, Holding, Hop, Model, Node, Status
 
 _FAILURE_SHOWN_S = 60
 
@@ -26,8 +26,8 @@ class Host:
         leases = {plan_id: stage.share.memory_bytes for plan_id, stage in self._stages.items()}
         return Status(leases, tuple(driver.deployment() for driver in self._drivers.values()))
 
-    async def inspect(self, model: Model) -> str:
-        return await self._workshop.obstacle(model)
+    async def inspect(self, model: Model) -> Holding:
+        return await self._workshop.inspect(model)
 
     async def reserve(self, blueprint: Blueprint) -> None:
         plan = blueprint.plan

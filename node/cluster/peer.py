@@ -6,7 +6,7 @@ from typing import NoReturn, Protocol
 
 from inference.request import Draw, Token, TokenRequest
 from inference.step import Step
-from node.cluster.values import Blueprint, Hop, Model, Node, Status
+from node.cluster.values import Blueprint, Holding, Hop, Model, Node, Status
 
 
 class Peer(Protocol):
@@ -14,8 +14,7 @@ class Peer(Protocol):
 
     async def status(self) -> Status: ...
 
-    async def inspect(self, model: Model) -> str:
-        """Why the node cannot run layers of this model; empty if it holds the model or may fetch it."""
+    async def inspect(self, model: Model) -> Holding: ...
 
     async def reserve(self, blueprint: Blueprint) -> None:
         """Lease the memory of the node's stage. BUSY if it is taken, or if another plan has the same model there."""
@@ -62,8 +61,7 @@ class Worker(Protocol):
 
 
 class Workshop(Protocol):
-    async def obstacle(self, model: Model) -> str:
-        """As `Peer.inspect`."""
+    async def inspect(self, model: Model) -> Holding: ...
 
     def worker(self, model: Model, layers: range, kv_tokens: int) -> AbstractAsyncContextManager[Worker]:
         """Entering fetches and loads the layers; leaving returns all of their memory."""

@@ -9,7 +9,7 @@ from api.errors import Failure, Kind
 from node.cluster.decision import Adopt, Demand, Deploy, decide
 from node.cluster.peer import Directory, Peer
 from node.cluster.survey import Survey
-from node.cluster.values import Blueprint, Model, Node, State, Wishes
+from node.cluster.values import Blueprint, Holding, Model, Node, State, Wishes
 
 WAIT_FOR_MEMORY_S = 120
 _RETRY_S = 0.5
@@ -51,11 +51,11 @@ class Placement:
 
     async def _attempt(self, demand: Demand) -> Adopt:
         survey = await Survey.take(self._directory)
-        answers = await asyncio.gather(*(self._obstacle(node, demand.model) for node in survey.statuses))
-        obstacles = {node: obstacle for node, obstacle in zip(survey.statuses, answers, strict=True) if obstacle}
-        able = [node for node in survey.statuses if node not in obstacles]
+        answers = await asyncio.gather(*(self._inspect(node, demand.model) for node in survey.statuses))
+        holdings = dict(zip(survey.statuses, answers, strict=True))
+        obstacles = {node: holding.obstacle for node, holding in holdings.items() if holding.obstacle}
         try:
-            decision = decide(f"{self._rng.getrandbits(64):016x}", demand, self._wishes, survey, able)
+            decision = decide(f"{self._rng.getrandbits(64):016x}", demand, self._wishes, survey, holdings)
         except Failure as refusal:
             raise self._with_absentees(refusal, demand.model, survey, obstacles) from None
         if isinstance(decision, Adopt):
@@ -66,11 +66,11 @@ class Placement:
         await self._deploy(Deploy(decision.blueprint, [*failed, *decision.retire]))
         return Adopt(decision.blueprint, final=True)
 
-    async def _obstacle(self, node: Node, model: Model) -> str:
+    async def _inspect(self, node: Node, model: Model) -> Holding:
         try:
             return await self._directory.peer(node.id, node.name).inspect(model)
         except Failure as failure:
-            return failure.message
+            return Holding(held=False, obstacle=failure.message)
 
     def _with_absentees(self, refusal: Failure, model: Model, survey: Survey, obstacles: dict[Node, str]) -> Failure:
         if refusal.kind is not Kind.DOES_NOT_FIT:

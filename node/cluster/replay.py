@@ -27,6 +27,9 @@ async def tokens_of(placement: Placement, demand: Demand, request: TokenRequest)
     tokens, accepted, losses = list(request.tokens), False, 0
     while True:
         blueprint = await placement.place(demand)
+        if len(tokens) >= blueprint.plan.context:  # another node may have replaced the plan with a longer one
+            placement.doubt(blueprint)
+            blueprint = await placement.place(demand)
         context = blueprint.plan.context
         if len(tokens) >= context:
             raise too_long(len(tokens), context, "Shorten it, or give the cluster more memory or a larger --context.")
@@ -46,6 +49,6 @@ async def tokens_of(placement: Placement, demand: Demand, request: TokenRequest)
         except Failure as failure:
             placement.doubt(blueprint)
             losses += 1
-            if failure.kind is not Kind.PLAN_LOST or losses > _LOSSES_IN_A_ROW:
+            if not failure.kind.needs_new_plan or losses > _LOSSES_IN_A_ROW:
                 raise
             await asyncio.sleep(losses - 1)  # nodes that have just joined or left take a heartbeat to be known to all

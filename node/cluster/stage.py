@@ -82,7 +82,7 @@ class Stage:
                 if not hop.error:
                     hop = replace(hop, step=await worker.forward(hop.step))
             except Failure as failure:
-                if failure.kind is Kind.PLAN_LOST:
+                if failure.kind.needs_new_plan:
                     raise
                 hop = replace(hop, error=f"On {self.share.node_name}: {failure.message}")
             self._outbox.put_nowait(replace(hop, stage=self.index + 1))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
+from api.errors import Failure
 from inference.spec import Precision
 from inference.step import Step
 from partitioning.plan import Plan
@@ -28,6 +29,12 @@ class Model:
     def key(self) -> tuple[str, Precision]:
         """Equal for two names of the same thing."""
         return self.fingerprint, self.precision
+
+
+@dataclass(frozen=True)
+class Holding:
+    held: bool
+    obstacle: str = ""  # why the node cannot run the model; empty if it holds it or may fetch it
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ class State(StrEnum):
 class Deployment:
     blueprint: Blueprint
     state: State
-    error: str
+    failure: Failure | None
     requests: int
     idle_s: float
 

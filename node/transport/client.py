@@ -11,7 +11,7 @@ from inference.request import Token, TokenRequest
 from networking.channels import SILENCE_S
 from networking.wire import cluster_pb2 as wire
 from networking.wire.cluster_pb2_grpc import ClusterStub
-from node.cluster.values import Blueprint, Hop, Model, Status
+from node.cluster.values import Blueprint, Holding, Hop, Model, Status
 from node.transport import codec
 
 _STATUS_S = 3
@@ -28,9 +28,10 @@ class RemotePeer:
         with self._stub() as stub:
             return codec.read_status(await stub.GetStatus(wire.Nothing(), timeout=_STATUS_S))
 
-    async def inspect(self, model: Model) -> str:
+    async def inspect(self, model: Model) -> Holding:
         with self._stub() as stub:
-            return str((await stub.Inspect(codec.write_model(model), timeout=_DISK_S)).obstacle)
+            answer = await stub.Inspect(codec.write_model(model), timeout=_DISK_S)
+            return Holding(answer.held, answer.obstacle)
 
     async def reserve(self, blueprint: Blueprint) -> None:
         with self._stub() as stub:
@@ -78,7 +79,7 @@ class RemotePeer:
             yield ClusterStub(channel)
         except grpc.aio.AioRpcError as error:
             told = (error.trailing_metadata() or grpc.aio.Metadata()).get(codec.FAILURE_KEY)
-            raise codec.read_failure(told) if isinstance(told, bytes) else lost from error
+            raise codec.read_failure(wire.Failure.FromString(told)) if isinstance(told, bytes) else lost from error
         except (asyncio.CancelledError, grpc.aio.UsageError) as error:
             # gRPC reports a call whose channel was closed as if the caller had been cancelled.
             if (task := asyncio.current_task()) and task.cancelling():

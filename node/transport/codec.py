@@ -14,12 +14,11 @@ FAILURE_KEY = "failure-bin"
 _MESSAGE_CHARACTERS = 1500  # gRPC limits metadata to 8 kB
 
 
-def write_failure(failure: Failure) -> bytes:
-    return wire.Failure(kind=failure.kind, message=failure.message[:_MESSAGE_CHARACTERS]).SerializeToString()
+def write_failure(failure: Failure) -> wire.Failure:
+    return wire.Failure(kind=failure.kind, message=failure.message[:_MESSAGE_CHARACTERS])
 
 
-def read_failure(data: bytes) -> Failure:
-    message = wire.Failure.FromString(data)
+def read_failure(message: wire.Failure) -> Failure:
     return Failure(Kind(message.kind), message.message)
 
 
@@ -64,7 +63,11 @@ def read_blueprint(message: wire.Blueprint) -> Blueprint:
 def write_status(status: Status) -> wire.Status:
     deployments = [
         wire.Deployment(
-            blueprint=write_blueprint(d.blueprint), state=d.state, error=d.error, requests=d.requests, idle_s=d.idle_s
+            blueprint=write_blueprint(d.blueprint),
+            state=d.state,
+            failure=write_failure(d.failure) if d.failure else None,
+            requests=d.requests,
+            idle_s=d.idle_s,
         )
         for d in status.deployments
     ]
@@ -73,7 +76,13 @@ def write_status(status: Status) -> wire.Status:
 
 def read_status(message: wire.Status) -> Status:
     deployments = (
-        Deployment(read_blueprint(d.blueprint), State(d.state), d.error, d.requests, d.idle_s)
+        Deployment(
+            read_blueprint(d.blueprint),
+            State(d.state),
+            read_failure(d.failure) if d.HasField("failure") else None,
+            d.requests,
+            d.idle_s,
+        )
         for d in message.deployments
     )
     return Status(dict(message.leased_bytes), tuple(deployments))

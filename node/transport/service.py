@@ -19,7 +19,7 @@ async def _reporting(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except Exception as error:  # noqa: BLE001
-        told = ((codec.FAILURE_KEY, codec.write_failure(as_failure(error))),)
+        told = ((codec.FAILURE_KEY, codec.write_failure(as_failure(error)).SerializeToString()),)
         await context.abort(grpc.StatusCode.ABORTED, trailing_metadata=told)
 
 
@@ -33,7 +33,7 @@ class ClusterService:
 
     async def Inspect(self, model: wire.Model, context: Context) -> wire.Holding:
         async with _reporting(context):
-            return wire.Holding(obstacle=await self._host.inspect(codec.read_model(model)))
+            return wire.Holding(**vars(await self._host.inspect(codec.read_model(model))))
 
     async def Reserve(self, blueprint: wire.Blueprint, context: Context) -> wire.Nothing:
         async with _reporting(context):

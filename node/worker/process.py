@@ -13,7 +13,7 @@ from api.errors import Failure, Kind
 from inference.request import Draw
 from inference.step import Step
 from node.catalog import Catalog
-from node.cluster.values import Model
+from node.cluster.values import Holding, Model
 from node.lifeline import python_module
 from node.worker.messages import LENGTH_BYTES, Failed, Load, Order, Sample, frame
 
@@ -38,7 +38,7 @@ class WorkerProcess:
         code = await self._process.wait()
         hint = " If the system ran out of memory, lower --memory." if code == -signal.SIGKILL else ""
         how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
-        raise Failure(Kind.PLAN_LOST, f"The worker process {how}.{hint}")
+        raise Failure(Kind.WORKER_LOST, f"The worker process {how}.{hint}")
 
     async def ask(self, order: Order) -> Any:
         async with self._turn:
@@ -48,6 +48,9 @@ class WorkerProcess:
                 result = pickle.loads(await self._reader.readexactly(length))
             except (asyncio.IncompleteReadError, ConnectionError):
                 await self.watch()
+            except asyncio.CancelledError:  # its answer would go to the next caller
+                self._writer.close()
+                raise
         if isinstance(result, Failed):
             raise Failure(result.kind, result.message)
         return result
@@ -57,8 +60,8 @@ class ProcessWorkshop:
     def __init__(self, catalog: Catalog, threads: int) -> None:
         self._catalog, self._threads = catalog, threads
 
-    async def obstacle(self, model: Model) -> str:
-        return await self._catalog.obstacle(model)
+    async def inspect(self, model: Model) -> Holding:
+        return await self._catalog.inspect(model)
 
     @asynccontextmanager
     async def worker(self, model: Model, layers: range, kv_tokens: int) -> AsyncIterator[WorkerProcess]:
@@ -79,7 +82,7 @@ class ProcessWorkshop:
             try:
                 await worker.ask(Load(folder.path, model.precision, layers, kv_tokens, self._threads))
             except Failure as failure:
-                if failure.kind is Kind.PLAN_LOST:  # it died while loading, and would again
+                if failure.kind.needs_new_plan:  # it died while loading, and would again
                     raise Failure(Kind.UNAVAILABLE, failure.message) from None
                 raise
             yield worker

@@ -134,6 +134,10 @@ async def test_a_bad_request_is_a_400_that_names_the_cause(http, service, body, 
     assert not service.requests
 
 
+async def test_a_body_that_is_not_in_its_stated_encoding_is_a_400(http):
+    assert (await http.post(CHAT, json=HELLO, headers={"Content-Encoding": "gzip"})).status == 400
+
+
 async def test_an_unknown_route_has_the_same_error_shape(http):
     response = await http.post("/chat/completions", json=HELLO)
     assert response.status == 404 and "/v1" in (await response.json())["error"]["message"]

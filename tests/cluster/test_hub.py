@@ -1,19 +1,27 @@
 """Downloads, against a stand-in Hub on loopback that counts what it is asked."""
 
 import hashlib
+import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import openai
 import pytest
 
+from tests.support.models import TEMPLATE
 from tests.support.nodes import wait_until_formed
 
 COMMIT = "c0ffee" + "0" * 34
 
 
 @pytest.fixture
-def hub(tiny):
+def hub(tiny, tmp_path):
+    tiny = shutil.copytree(tiny, tmp_path / "repo")
+    settings = json.loads((tiny / "tokenizer_config.json").read_text()) | {"chat_template": TEMPLATE}
+    (tiny / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tiny / "chat_template.jinja").unlink()
+
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             server.asked.append(f"{self.command} {self.path}")
@@ -22,7 +30,7 @@ def hub(tiny):
             found = repo == "org/tiny" and file.is_file()
             data = file.read_bytes() if found else b""
             self.send_response(200 if found else 404)
-            if not found:
+            if not found and not rest.endswith(".jinja"):  # that one is missed as a mirror misses it, with no code
                 codes = {"org/tiny": "EntryNotFound", "org/gated": "GatedRepo"}
                 self.send_header("X-Error-Code", codes.get(repo, "RepoNotFound"))
             self.send_header("X-Repo-Commit", COMMIT)
@@ -43,14 +51,12 @@ def hub(tiny):
 
 def start(lab, hub, name, *options, env=None, **more):
     variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(lab.folder / f"cache-{name}"), "HF_HUB_OFFLINE": "0"}
-    return lab.start(
-        name, "--no-mdns", "--spread", *options, env=variables | {"HF_TOKEN": "none"} | (env or {}), **more
-    )
+    return lab.start(name, "--no-mdns", *options, env=variables | {"HF_TOKEN": "none"} | (env or {}), **more)
 
 
 def test_each_node_downloads_once_and_then_asks_nothing(lab, hub):
     def answer(env=None):
-        attic = start(lab, hub, "attic", env=env)
+        attic = start(lab, hub, "attic", "--spread", env=env)
         wait_until_formed(nodes := [attic, start(lab, hub, "desk", "--peer", attic.peer_address, env=env)])
         (text,) = {node.ask("org/tiny:q8").choices[0].message.content for node in nodes}
         assert len(attic.layers("org/tiny:q8")) == 2 and [node.stop() for node in nodes] == [0, 0]
@@ -72,10 +78,23 @@ def test_offline_opens_no_connection(lab, hub, options, env):
 
 
 def test_an_open_node_downloads_nothing_at_a_peers_word(lab, hub):
-    attic = start(lab, hub, "attic", "--open", keyed=False)
+    attic = start(lab, hub, "attic", "--spread", "--open", keyed=False)
     wait_until_formed([attic, start(lab, hub, "desk", "--open", "--peer", attic.peer_address, keyed=False)])
     attic.ask("org/tiny:q8")
     assert set(attic.layers("org/tiny:q8")) == {"attic"} and not (lab.folder / "cache-desk").exists()
+
+
+def test_a_node_that_has_the_model_is_preferred_to_a_larger_one_that_would_download_it(lab, hub):
+    attic = start(lab, hub, "attic", "--memory", "1GB")
+    wait_until_formed([attic, start(lab, hub, "desk", "--memory", "2GB", "--peer", attic.peer_address)])
+    attic.ask("org/tiny:q8")
+    assert set(attic.layers("org/tiny:q8")) == {"attic"}
+
+
+def test_a_node_that_cannot_download_is_planned_around(lab, hub):
+    attic, cut_off = start(lab, hub, "attic", "--spread"), {"HF_ENDPOINT": f"{hub.url}/elsewhere"}
+    wait_until_formed([attic, start(lab, hub, "desk", "--peer", attic.peer_address, env=cut_off)])
+    assert attic.ask("org/tiny:q8").usage.completion_tokens == 12 and set(attic.layers("org/tiny:q8")) == {"attic"}
 
 
 def test_what_the_hub_refuses_comes_with_a_remedy(lab, hub):

@@ -81,6 +81,24 @@ def test_a_model_that_does_not_fit_is_refused_then_loads_when_a_device_arrives(l
         attic.ask(SMOL)
 
 
+def test_a_model_of_the_command_line_follows_a_peer_that_restarts(lab, tiny):
+    attic = lab.start("attic", "--no-mdns", "--spread", "--model", f"{tiny}:q8", "--memory", "2GB")
+    for _ in range(2):
+        desk = lab.start(
+            "desk", "--no-mdns", "--peer", attic.peer_address, "--models-dir", tiny.parent, "--memory", "1GB"
+        )
+        wait_for(lambda: states(attic) == [("ready", 2)], "it spreads")
+        desk.stop()
+        assert health(attic) == 200
+        wait_for(lambda: states(attic) == [("ready", 1)], "it comes back on the survivor")
+
+
+def test_a_model_that_is_not_there_shows_in_health(lab):
+    attic = lab.start("attic", "--no-mdns", "--offline", "--model", "org/absent")
+    attic.printed("org/absent is not in")
+    assert health(attic) == 503
+
+
 def test_nodes_share_a_model_only_if_they_hold_the_same_weights(lab, tiny):
     other = make_tiny(lab.folder / "other/tiny", seed=1)
     copy = shutil.copytree(tiny, lab.folder / "copy/tiny")
@@ -89,6 +107,10 @@ def test_nodes_share_a_model_only_if_they_hold_the_same_weights(lab, tiny):
     wait_until_formed([attic, lab.start("desk", *joined, other.parent), lab.start("shed", *joined, copy.parent)])
     attic.ask("tiny:q8")
     assert set(attic.layers("tiny:q8")) == {"attic", "shed"}
+    bare = lab.start("bare", "--no-mdns", "--peer", attic.peer_address)
+    wait_for(lambda: states(bare), "it sees the model")
+    with pytest.raises(openai.NotFoundError, match=r"send the request to (attic|shed)"):
+        bare.ask("tiny:q8")
 
 
 def test_chat_starts_its_own_node_and_finds_a_model_on_disk(tmp_path, smol):

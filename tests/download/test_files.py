@@ -12,7 +12,7 @@ from download.names import ModelName
         ("org/Model-1.7B", ("org/Model-1.7B", None, None)),
         (" org/m:q4\n", ("org/m", None, "q4")),
         ("org/m@refs/pr/3:f32", ("org/m", "refs/pr/3", "f32")),
-        ("my modèle", ("my modèle", None, None)),
+        ("my modèle (1)", ("my modèle (1)", None, None)),
     ],
 )
 def test_names(text, parts):
@@ -20,7 +20,7 @@ def test_names(text, parts):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "..", "%2e%2e", "a/../..", "a/..", "/etc", "a\\b", "a/b/c", "m@../x", "~/m", "a\0"]
+    "text", ["", "..", "%2e%2e", "a/../..", "a/..", "/etc", "a\\b", "a/b/c", "m@../x", "~/m", "a\0", "模" * 100]
 )
 def test_a_name_is_never_a_path(text):
     with pytest.raises(BadNameError):
@@ -48,6 +48,7 @@ def test_revisions_in_the_cache(tmp_path):
     assert library.commit(library.find(ModelName("org/m"))) == "aaa"
     assert library.commit(library.find(ModelName("org/m", "bbb"))) == "bbb"
     assert library.find(ModelName("org/m", "ccc")) is None
+    (tmp_path / "models--no#name").mkdir()
     assert library.names() == [ModelName("org/m")]
 
 

@@ -50,6 +50,11 @@ def test_streamed_text_is_the_decoded_text_for_any_tokens(tokenizer, ids):
     assert "".join(streamed(tokenizer.decode, ids)) == tokenizer.decode(ids)
 
 
+def test_only_a_prompt_far_over_the_limit_is_left_unfinished(tokenizer):
+    assert 8192 < len(tokenizer.encode("word " * 6_000_000, 8192)) < 50_000
+    assert tokenizer.encode("word " * 100_000, 131_072) == tokenizer.encode("word " * 100_000)
+
+
 def test_no_piece_holds_half_a_character(tokenizer):
     pieces = streamed(tokenizer.decode, tokenizer.encode(AWKWARD))
     assert "".join(pieces) == AWKWARD and "" in pieces[:-1]

@@ -17,7 +17,7 @@ from node.cluster.host import Host
 from node.cluster.placement import Placement
 from node.cluster.replay import tokens_of
 from node.cluster.survey import Survey
-from node.cluster.values import Hop, Model, Node, Wishes
+from node.cluster.values import Holding, Hop, Model, Node, Wishes
 from node.transport import codec
 from partitioning.plan import LayerCost, ModelCosts
 
@@ -50,9 +50,9 @@ class Home:
     def peer(self, node_id, name):
         return next(host for node, host in self.hosts.items() if node.id == node_id)
 
-    async def obstacle(self, model):
+    async def inspect(self, model):
         await asyncio.sleep(0.01)
-        return ""
+        return Holding(held=True)
 
     @asynccontextmanager
     async def worker(self, model, layers, kv_tokens):
@@ -128,6 +128,8 @@ async def test_a_node_that_joins_restores_a_shortened_context_but_not_a_chosen_o
     assert ("short", 64, 1) in await home.layouts()
     await ask(home.gateway(context=128), "short")
     assert ("short", 128, 1) in await home.layouts()
+    longer = TokenRequest((0,) * 100, 100, 101, frozenset(), Sampling())  # for a gateway that knew the shorter plan
+    assert [token.id async for token in tokens_of(gateway, demand("short"), longer) if token] == [100]
 
 
 async def test_a_failed_step_fails_only_its_requests(home):
@@ -143,7 +145,9 @@ async def test_a_failed_step_fails_only_its_requests(home):
 async def test_a_lease_that_no_driver_takes_up_expires(home, monkeypatch):
     monkeypatch.setattr(stage, "LEASE_S", 0.05)
     home.add("a", 4500)
-    decision = decide("orphan", demand("m"), Wishes(), await Survey.take(home), home.nodes())
+    decision = decide(
+        "orphan", demand("m"), Wishes(), await Survey.take(home), dict.fromkeys(home.nodes(), Holding(held=True))
+    )
     await home.peer("a", "a").reserve(decision.blueprint)
     monkeypatch.undo()
     assert await ask(home.gateway(), "other") == [1, 2, 3]
@@ -153,7 +157,9 @@ async def test_a_lease_ends_when_its_driver_leaves(home, monkeypatch):
     monkeypatch.setattr(stage, "LEASE_S", 3600)
     home.add("a", 3000)
     home.add("b", 2900)
-    decision = decide("orphan", demand("m"), Wishes(), await Survey.take(home), home.nodes())
+    decision = decide(
+        "orphan", demand("m"), Wishes(), await Survey.take(home), dict.fromkeys(home.nodes(), Holding(held=True))
+    )
     await home.peer("b", "b").reserve(decision.blueprint)
     await asyncio.sleep(0)
     del home.hosts[home.nodes()[0]]
