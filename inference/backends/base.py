@@ -59,8 +59,8 @@ class Backend(Protocol):
     def attention(self, q: Array, k: Array, v: Array, cache: KVCache, batch: Batch) -> Array:
         """Write the keys and values to their pages, then attend causally over each segment's whole sequence."""
 
-    def gated_mlp(self, x: Array, gate_up: Linear, down: Linear) -> Array:
-        """down(silu(gate(x)) * up(x))"""
+    def gate(self, x: Array) -> Array:
+        """silu(the first half of a row) × its second half."""
 
 
 def positions_of(segments: Sequence[Segment]) -> NDArray[np.int64]:

@@ -96,6 +96,6 @@ class TorchBackend:
             results.append(attended[0].transpose(0, 1).flatten(1))
         return torch.cat(results)
 
-    def gated_mlp(self, x: torch.Tensor, gate_up: _Linear, down: _Linear) -> torch.Tensor:
-        gate, up = self.linear(x, gate_up).chunk(2, dim=1)
-        return self.linear(functional.silu(gate) * up, down)
+    def gate(self, x: torch.Tensor) -> torch.Tensor:
+        gate, up = x.chunk(2, dim=1)
+        return functional.silu(gate) * up

@@ -28,7 +28,8 @@ class LlamaLayer:
         qk = backend.rope(qkv[:, :values_at], batch)
         attended = backend.attention(qk[:, :keys_at], qk[:, keys_at:], qkv[:, values_at:], self.cache, batch)
         x = x + backend.linear(attended, self.out)
-        return x + backend.gated_mlp(backend.norm(x, self.mlp_norm, spec.norm_eps), self.gate_up, self.down)
+        gated = backend.gate(backend.linear(backend.norm(x, self.mlp_norm, spec.norm_eps), self.gate_up))
+        return x + backend.linear(gated, self.down)
 
     @staticmethod
     def shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:

@@ -58,5 +58,5 @@ class CpuBackend:
     def attention(self, q: Floats, k: Floats, v: Floats, cache: attention.Cache, batch: _Batch) -> Floats:
         return attention.attend(self._pool, q, k, v, cache, batch.layout)
 
-    def gated_mlp(self, x: Floats, gate_up: Matrix, down: Matrix) -> Floats:
-        return self.linear(pointwise.gate(self._pool, self.linear(x, gate_up)), down)
+    def gate(self, x: Floats) -> Floats:
+        return pointwise.gate(self._pool, x)
