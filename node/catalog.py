@@ -18,6 +18,7 @@ from download.names import ModelName
 from inference.checkpoints.checkpoint import Checkpoint
 from inference.checkpoints.huggingface import read_checkpoint, read_spec
 from inference.errors import ModelError
+from inference.text.opening import open_tokenizer
 from inference.text.tokenizer import Tokenizer
 from node.cluster.decision import Demand
 from node.cluster.values import Holding, Model
@@ -64,7 +65,7 @@ class Catalog:
 
     async def can_chat(self, name: ModelName) -> bool:
         try:
-            return (await asyncio.to_thread(self._open, name, may_fetch=False)).tokenizer.can_chat
+            return (await asyncio.to_thread(self._open, name, may_fetch=False)).tokenizer.template_origin is not None
         except (DownloadError, ModelError):
             return False
 
@@ -141,7 +142,7 @@ class Catalog:
             read_spec(folder)
             log.info("Downloading %s into %s", name.repo, self._library.cache)
             # Reading is fetching. The weights come last, so a folder that has them has everything.
-            Tokenizer(folder)
+            open_tokenizer(folder, name=name.repo)
             read_checkpoint(folder)
         return Folder(folder.path)
 
@@ -163,4 +164,4 @@ def _checkpoint(path: Path, stamp: object) -> Checkpoint:
 
 @lru_cache(maxsize=4)
 def _tokenizer(path: Path, stamp: object) -> Tokenizer:
-    return Tokenizer(Folder(path))
+    return open_tokenizer(Folder(path), name=path.name)

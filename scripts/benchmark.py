@@ -19,7 +19,7 @@ from typing import Any
 
 from download.library import Library, cache_root
 from download.names import ModelName
-from inference.text.tokenizer import Tokenizer
+from inference.text.opening import open_tokenizer
 from node.resources import default_threads
 
 PREFILL_TOKENS, DECODE_PROMPT_TOKENS, DECODE_TOKENS = 512, 32, 128
@@ -140,7 +140,11 @@ def main() -> None:
             folder = Library(cache_root(), {}).find(ModelName.parse(options.model))
             assert folder, "the node has just loaded it"
             print(f"{options.model} against {options.gguf.name}, {options.threads} threads of {cpu_name()}")
-            measure([hearth, llama], Tokenizer(folder).encode(" ".join(TEXT.read_text().split())), options.rounds)
+            measure(
+                [hearth, llama],
+                open_tokenizer(folder, name=folder.path.name).encode(" ".join(TEXT.read_text().split())),
+                options.rounds,
+            )
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], origin: str = "the model") -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -49,11 +49,14 @@ class ChatTemplate:
         try:
             self._template = environment.from_string(source, globals={**names, **special_tokens})
         except TemplateError as error:
-            raise ModelError(f"The model's chat template is not valid Jinja: {error}. Download it again.") from error
+            raise ModelError(
+                f"The chat template from {origin} is not valid Jinja: {str(error).rstrip('.')}. "
+                "Correct it, or give another with --chat-template."
+            ) from error
 
     def render(self, messages: Sequence[Message]) -> str:
         turns = [{"role": message.role, "content": message.content} for message in messages]
         try:
             return self._template.render(messages=turns, add_generation_prompt=True, tools=None, documents=None)
-        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             raise PromptError(f"The model's chat template rejects these messages: {error}") from error

@@ -1,115 +1,84 @@
-"""A model's text side: its vocabulary, its chat template and the tokens that end an answer.
-
-It uses `tokenizers` directly. That follows tokenizer.json exactly and loads in a tenth of the time that the
-`transformers` wrappers take, without torch.
-"""
+"""A model's text side: its vocabulary, its way to write a chat and the tokens that end an answer."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import tokenizers
-from tokenizers import normalizers
+from inference.text.declared import Declared
+from inference.text.template import Message
+from inference.text.vocabulary import BREAK, Vocabulary
 
-from download.folder import Folder
-from inference.errors import ModelError, PromptError
-from inference.text.template import ChatTemplate, Message
-
-# A Unicode noncharacter. Put inside a control token's spelling, it stops the match; the normaliser then drops it.
-_BREAK = "\ufdd0"
 _NO_LIMIT = 2**62
 _FIRST_LOOK_CHARACTERS = 200_000
-_SAMPLING_FIELDS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
+_SPEAKERS = ("System", "User", "Assistant", "Tool")
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    origin: str
+    write: Callable[[Sequence[Message]], str | list[int]]
 
 
 class Tokenizer:
-    def __init__(self, folder: Folder) -> None:
-        settings = folder.read_json("tokenizer_config.json", optional=True)
-        generation = folder.read_json("generation_config.json", optional=True)
-        special = _special_tokens(folder.read_json("special_tokens_map.json", optional=True)) | _special_tokens(
-            settings
-        )
-        source = _template_source(folder, settings)
-        self._template = ChatTemplate(source, special) if source else None
-        self._vocabulary = _load_vocabulary(folder)
-        controls = [token.content for token in self._vocabulary.get_added_tokens_decoder().values() if token.special]
-        self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+    """Safe to call from several threads. Where `in_process` is false, any call may block."""
 
-        declared = [
-            folder.read_json("config.json").get("eos_token_id"),
-            generation.get("eos_token_id"),
-            self._vocabulary.token_to_id(special.get("eos_token", "")),
-        ]
-        ids = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
-        self.end_tokens = frozenset(token for token in ids if isinstance(token, int) and token >= 0)
-        # What the model's makers recommend, for requests that do not say.
-        self.sampling_defaults: dict[str, Any] = {
-            field: kind(generation[field])
-            for field, kind in _SAMPLING_FIELDS.items()
-            if isinstance(generation.get(field), int | float) and generation[field] > 0
-        }
+    def __init__(self, vocabulary: Vocabulary, declared: Declared, chat: ChatFormat | None) -> None:
+        self._vocabulary, self._chat = vocabulary, chat
+        self.description: str = vocabulary.description
+        self.in_process: bool = vocabulary.in_process
+        self.template_origin: str | None = chat.origin if chat else None
+        # A base model knows no end of turn, and would go on to write the next one.
+        self.chat_stops: tuple[str, ...] = () if chat else tuple(f"\n{speaker}:" for speaker in _SPEAKERS)
+        self.sampling_defaults: dict[str, Any] = declared.sampling_defaults
 
-    @property
-    def can_chat(self) -> bool:
-        return self._template is not None
+        named = {**vocabulary.named, **declared.named}
+        ids = {key: vocabulary.token_id(named[key]) for key in ("bos_token", "eos_token", "eot_token") if key in named}
+        ends = (ids.get("eos_token"), ids.get("eot_token"))
+        self.end_tokens: frozenset[int] = declared.end_tokens | {token for token in ends if token is not None}
+        framed, bare = vocabulary.encode("a", True), vocabulary.encode("a", False)
+        self._bos = framed[0] if framed and framed[:1] != bare[:1] else ids.get("bos_token")
+        spellings = "|".join(re.escape(spelling) for spelling in vocabulary.controls if spelling) or "(?!)"
+        self._control_start = re.compile(f"(?={spellings}).", re.DOTALL)
 
     def encode(self, text: str, limit: int = _NO_LIMIT) -> list[int]:
         """A raw prompt: control tokens in it count, and the model's own BOS is added unless it is there."""
-        encoding = self._encode(text, limit, add_special_tokens=True)
-        ids: list[int] = encoding.ids
-        return ids[1:] if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0] else ids
+        return self._one_bos(_up_to(limit, len(text), lambda size: self._vocabulary.encode(text[:size], True)))
 
     def encode_chat(self, messages: Sequence[Message], limit: int = _NO_LIMIT) -> list[int]:
         """Only the template writes control tokens. A message that spells one is text, and cannot end its turn."""
-        if self._template is None:
-            raise PromptError("This model has no chat template. Use /v1/completions, or the model's instruct version.")
-        as_text = [replace(m, content=self._controls.sub(_break_apart, m.content)) for m in messages]
-        ids: list[int] = self._encode(self._template.render(as_text), limit, add_special_tokens=False).ids
-        return ids
+        as_text = [replace(m, content=self._control_start.sub(rf"\g<0>{BREAK}", m.content)) for m in messages]
+        longest = max((len(message.content) for message in as_text), default=0)
+
+        def encode_start(size: int) -> list[int]:
+            start = [replace(message, content=message.content[:size]) for message in as_text]
+            prompt = self._chat.write(start) if self._chat else _plain_chat(start)
+            if not isinstance(prompt, str):
+                return prompt
+            return _up_to(limit, len(prompt), lambda length: self._vocabulary.encode(prompt[:length], False))
+
+        bos = [] if self._chat or self._bos is None else [self._bos]
+        return self._one_bos(bos + _up_to(limit, longest, encode_start))
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._vocabulary.decode(list(ids), skip_special_tokens=True)
-        return text
+        return self._vocabulary.decode(ids) if ids else ""
 
-    def _encode(self, text: str, limit: int, add_special_tokens: bool) -> tokenizers.Encoding:
-        """Stops early at a start that is well over `limit` tokens: a pasted log would take gigabytes to finish."""
-        size = _FIRST_LOOK_CHARACTERS
-        while True:
-            # Only the batch call lets other threads run, and a long prompt must not hold up heartbeats.
-            encoding = self._vocabulary.encode_batch_fast([text[:size]], add_special_tokens=add_special_tokens)[0]
-            if size >= len(text) or len(encoding) > 1.1 * limit + 100:
-                return encoding
-            size *= 2
+    def _one_bos(self, ids: list[int]) -> list[int]:
+        leading = next((place for place, token in enumerate(ids) if token != self._bos), len(ids))
+        return ids[max(leading - 1, 0) :]
 
 
-def _break_apart(match: re.Match[str]) -> str:
-    return _BREAK.join(match[0])
+def _up_to(limit: int, characters: int, encode_start: Callable[[int], list[int]]) -> list[int]:
+    """Stops early at a start that is well over `limit` tokens: a pasted log would take gigabytes to finish."""
+    size = _FIRST_LOOK_CHARACTERS
+    while True:
+        ids = encode_start(size)
+        if size >= characters or len(ids) > 1.1 * limit + 100:
+            return ids
+        size *= 2
 
 
-def _load_vocabulary(folder: Folder) -> tokenizers.Tokenizer:
-    text = folder.read_text("tokenizer.json")
-    try:
-        vocabulary = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing more specific
-        raise ModelError(f"{folder.path / 'tokenizer.json'} is damaged ({error}). Download it again.") from error
-    vocabulary.no_truncation()
-    vocabulary.no_padding()
-    own = [vocabulary.normalizer] if vocabulary.normalizer else []
-    vocabulary.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
-    return vocabulary
-
-
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """bos_token, eos_token and the like. Each is a string, or in older files an object."""
-    values = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
-    return {key: value for key, value in values.items() if key.endswith("_token") and isinstance(value, str)}
-
-
-def _template_source(folder: Folder, settings: dict[str, Any]) -> str | None:
-    if folder.has("chat_template.jinja"):
-        return folder.read_text("chat_template.jinja")
-    source = settings.get("chat_template")
-    if isinstance(source, list):
-        source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
-    return source if isinstance(source, str) else None
+def _plain_chat(messages: Sequence[Message]) -> str:
+    """It ends without a space, which belongs to the answer's first token."""
+    turns = [f"{message.role.capitalize()}: {message.content}" for message in messages if message.content]
+    return "\n\n".join([*turns, "Assistant:"])

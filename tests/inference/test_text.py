@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from download.folder import Folder
 from inference.errors import PromptError
+from inference.text.opening import open_tokenizer
 from inference.text.stream import Detokenizer, StopFilter
 from inference.text.template import ChatTemplate, Message
-from inference.text.tokenizer import Tokenizer
 from tests.support.models import reference
 
 AWKWARD = "a  1 naïve 👩‍👩‍👧 日本語\r\n\t<b>{{ x }}</b> 12345"
@@ -18,7 +18,7 @@ AWKWARD = "a  1 naïve 👩‍👩‍👧 日本語\r\n\t<b>{{ x }}</b> 12345"
 
 @pytest.fixture(scope="module")
 def tokenizer(smol):
-    return Tokenizer(Folder(smol))
+    return open_tokenizer(Folder(smol), name="smol")
 
 
 def streamed(decode, ids, preceding=()):
@@ -90,7 +90,7 @@ def test_end_tokens_and_defaults_come_from_every_file(tiny, tmp_path):
     (path / "generation_config.json").write_text(
         json.dumps({"eos_token_id": [2, 5], "temperature": 0.6, "top_k": None})
     )
-    tokenizer = Tokenizer(Folder(path))
+    tokenizer = open_tokenizer(Folder(path), name="m")
     assert tokenizer.end_tokens == {2, 5, 257} and tokenizer.sampling_defaults == {"temperature": 0.6}
 
 
@@ -101,7 +101,7 @@ def test_a_raw_prompt_has_one_bos_whether_or_not_it_brings_its_own(tiny, tmp_pat
         "<|start|> $A", special_tokens=[("<|start|>", 256)]
     )
     vocabulary.save(str(path / "tokenizer.json"))
-    tokenizer = Tokenizer(Folder(path))
+    tokenizer = open_tokenizer(Folder(path), name="m")
     assert tokenizer.encode("a") == tokenizer.encode("<|start|>a") == [256, 64]
     assert tokenizer.encode_chat([Message("user", "a")])[:2] != [256, 256]
 

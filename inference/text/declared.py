@@ -1,0 +1,55 @@
+"""What a model's config files say about its text, whatever kind of tokenizer it has."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from download.folder import Folder
+
+_SAMPLING_FIELDS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
+
+
+@dataclass(frozen=True)
+class Declared:
+    named: dict[str, str]  # bos_token, eos_token and the like
+    end_tokens: frozenset[int]
+    sampling_defaults: dict[str, Any]  # what the model's makers recommend, for requests that do not say
+
+
+def read_declared(folder: Folder) -> Declared:
+    def read(file: str) -> dict[str, Any]:
+        return folder.read_json(file, optional=True)
+
+    generation = read("generation_config.json")
+    entries = [config.get("eos_token_id") for config in (read("config.json") or read("params.json"), generation)]
+    ids = [token for entry in entries for token in (entry if isinstance(entry, list) else [entry])]
+    return Declared(
+        named=_named_tokens(read("special_tokens_map.json")) | _named_tokens(read("tokenizer_config.json")),
+        end_tokens=frozenset(token for token in ids if isinstance(token, int) and token >= 0),
+        sampling_defaults={
+            field: kind(generation[field])
+            for field, kind in _SAMPLING_FIELDS.items()
+            if isinstance(generation.get(field), int | float) and generation[field] > 0
+        },
+    )
+
+
+def find_template(folder: Folder) -> tuple[str, str] | None:
+    """The chat template's file and its source. Files of their own come first, as in `transformers`."""
+    for file in ("chat_template.jinja", "additional_chat_templates/default.jinja"):
+        if folder.has(file) and (text := folder.read_text(file)).strip():
+            return file, text
+    for file in ("tokenizer_config.json", "chat_template.json"):
+        source = folder.read_json(file, optional=True).get("chat_template")
+        if isinstance(source, list):
+            source = {str(entry.get("name")): entry.get("template") for entry in source if isinstance(entry, dict)}
+        if isinstance(source, dict):
+            source = source.get("default")
+        if isinstance(source, str) and source.strip():
+            return file, source
+    return None
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """Each is a string, or in older files an object."""
+    values = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
+    return {key: value for key, value in values.items() if key.endswith("_token") and isinstance(value, str) and value}

@@ -1,0 +1,119 @@
+"""A vocabulary that lives in a child process: `transformers` brings torch, and a repo's code may hang or crash."""
+
+import json
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from inference.errors import ModelError, PromptError
+
+START_TIMEOUT_S = 180.0  # the code may download its vocabulary
+CALL_TIMEOUT_S = 30.0
+
+
+class _Child:
+    """One process, which speaks JSON lines. It ends when this object is dropped."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._process = process = subprocess.Popen(
+            # -P keeps the working directory off the import path, and -B keeps bytecode out of the model's folder.
+            [sys.executable, "-P", "-B", "-m", "inference.text.host.main"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the node, which then ends it
+        )
+        self.close = weakref.finalize(self, _end, process)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: Mapping[str, Any], timeout_s: float) -> dict[str, Any]:
+        process, late = self._process, threading.Event()
+        assert process.stdin and process.stdout
+
+        def give_up() -> None:
+            late.set()
+            process.kill()
+
+        watchdog = threading.Timer(timeout_s, give_up)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            process.stdin.write(json.dumps(request).encode() + b"\n")
+            process.stdin.flush()
+            reply: dict[str, Any] = json.loads(process.stdout.readline())
+        except (OSError, ValueError) as error:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1)  # for its own status, rather than that of the kill
+            self.close()
+            fate = f"gave no answer in {timeout_s:g} s" if late.is_set() else f"ended with status {process.returncode}"
+            raise ModelError(
+                f"The process that runs the tokenizer of {self._name} {fate}. The next request starts it again; "
+                "if this recurs, see the node's log."
+            ) from error
+        finally:
+            watchdog.cancel()
+        return reply
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.wait()
+    for pipe in (process.stdin, process.stdout):
+        if pipe:
+            with suppress(OSError):
+                pipe.close()
+
+
+class HostedVocabulary:
+    """`module` is the repo's own, which defines the class; with None, the class is one of `transformers`."""
+
+    in_process = False
+
+    def __init__(self, path: Path, name: str, module: str | None, class_name: str, offline: bool) -> None:
+        self.description = class_name + (", the model's own code" if module else ", by transformers")
+        self._name, self._lock = name, threading.Lock()
+        self._opening = {"path": str(path.absolute()), "module": module, "class_name": class_name, "offline": offline}
+        facts = self._start()
+        self.controls: Mapping[str, int] = facts["controls"]
+        self.named: Mapping[str, str] = facts["named"]
+        self.converted: str | None = facts["converted"]  # as tokenizer.json, where that says all that the class does
+
+    def close(self) -> None:
+        self._child.close()
+
+    def token_id(self, spelling: str) -> int | None:
+        index: int | None = self._call(ModelError, "token_id", spelling)
+        return index
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        ids: list[int] = self._call(PromptError, "encode", text, add_special_tokens)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._call(ModelError, "decode", [int(token) for token in ids])
+        return text
+
+    def _start(self) -> Any:
+        self._child = _Child(self._name)
+        reply = self._child.ask(self._opening, START_TIMEOUT_S)
+        if "error" in reply:
+            self.close()
+            raise ModelError(f"The tokenizer of {self._name} ({self.description}) {reply['error']}")
+        return reply["value"]
+
+    def _call(self, failure: type[Exception], method: str, *arguments: object) -> Any:
+        with self._lock:
+            if not self._child.alive:
+                self._start()
+            reply = self._child.ask({"method": method, "arguments": arguments}, CALL_TIMEOUT_S)
+        if "error" in reply:
+            raise failure(f"The tokenizer of {self._name} ({self.description}) {reply['error']}")
+        return reply["value"]

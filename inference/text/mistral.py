@@ -1,0 +1,78 @@
+"""Mistral's own tokenizers, through mistral-common. They have no template: that library builds their prompts."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mistral_common.exceptions import MistralCommonException
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+
+from inference.errors import ModelError, PromptError
+from inference.text.template import Message
+from inference.text.vocabulary import BREAK
+
+_CONTROLS_LIE_BELOW = 2048
+_REFUSALS = (MistralCommonException, ValueError, AssertionError)  # the library checks its input in all three ways
+
+
+class MistralVocabulary:
+    in_process = True
+
+    def __init__(self, file: Path) -> None:
+        self.description = f"{file.name}, by mistral-common"
+        try:
+            self._chat: Any = MistralTokenizer.from_file(file)
+        except (*_REFUSALS, LookupError, TypeError, AttributeError, OSError, RuntimeError, ImportError) as error:
+            raise ModelError(
+                f"mistral-common cannot read {file} ({type(error).__name__}: {str(error)[:300]}). "
+                "Download it again; if the model is new, run `pip install -U mistral-common`."
+            ) from error
+        self._inner = inner = self._chat.instruct_tokenizer.tokenizer
+        self._size: int = inner.n_words
+        self.controls: Mapping[str, int] = {
+            inner.id_to_piece(token): token
+            for token in range(min(self._size, _CONTROLS_LIE_BELOW))
+            if inner.is_special(token)
+        }
+        self.named: Mapping[str, str] = {
+            "bos_token": inner.id_to_piece(inner.bos_id),
+            "eos_token": inner.id_to_piece(inner.eos_id),
+        }
+        self._silent = {*self.controls.values(), inner.unk_id}
+        self._around_controls = re.compile(f"({'|'.join(map(re.escape, self.controls))})")
+
+    def token_id(self, spelling: str) -> int | None:
+        return self.controls.get(spelling)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        ids: list[int] = [self._inner.bos_id] if add_special_tokens else []
+        try:
+            for piece in self._around_controls.split(text):
+                if piece in self.controls:
+                    ids.append(self.controls[piece])
+                else:
+                    ids += self._inner.encode(piece.replace(BREAK, ""), bos=False, eos=False)
+        except _REFUSALS as error:
+            raise PromptError(f"The model's tokenizer rejects this text: {error}") from error
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        spoken = [token for token in ids if token < self._size and token not in self._silent]
+        text: str = self._inner.decode(spoken, special_token_policy=SpecialTokenPolicy.IGNORE)
+        return text
+
+    def write_chat(self, messages: Sequence[Message]) -> list[int]:
+        """The library takes a tool's result only after its call, which a Message lacks; so the user relays it."""
+        turns: list[Any] = [
+            {"role": "user" if message.role == "tool" else message.role, "content": message.content.replace(BREAK, "")}
+            for message in messages
+            if message.content or message.role != "assistant"
+        ]
+        try:
+            ids: list[int] = self._chat.encode_chat_completion(ChatCompletionRequest(messages=turns)).tokens
+        except _REFUSALS as error:
+            raise PromptError(f"The model's chat format rejects these messages: {error}") from error
+        return ids

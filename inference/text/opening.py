@@ -1,0 +1,102 @@
+"""Finds out which kind of tokenizer a folder holds, and opens it."""
+
+import shlex
+
+from download.errors import MissingFileError
+from download.folder import Folder
+from inference.errors import ModelError
+from inference.text.declared import find_template, read_declared
+from inference.text.hosted import HostedVocabulary
+from inference.text.own_code import STOCK_FILES, OwnClass, fetch_code, fetch_vocabulary_files, find_own_class
+from inference.text.standard import StandardVocabulary
+from inference.text.template import ChatTemplate
+from inference.text.tokenizer import ChatFormat, Tokenizer
+from inference.text.vocabulary import Vocabulary
+
+_OVERRIDE = "--chat-template"
+# A Hub folder cannot be listed, so each name is asked for.
+_MISTRAL_FILES = ("tekken.json", *(f"tokenizer.model.{version}" for version in ("v7", "v7m1", "v3", "v2", "v1")))
+_CLASS_BY_FILE = {"tokenizer.model": "LlamaTokenizer", "vocab.json": "GPT2Tokenizer"}
+
+
+def open_tokenizer(
+    folder: Folder, *, name: str, template: str | None = None, trust_code: bool = False, offline: bool = False
+) -> Tokenizer:
+    """`name` is the model's, for messages. `template` is Jinja source that replaces the model's own way to chat."""
+    declared = read_declared(folder)
+    found = find_template(folder)  # even if overridden: a download must be whole for the next start too
+    if template is not None:
+        found = (_OVERRIDE, template)
+
+    vocabulary: Vocabulary
+    if own := find_own_class(folder):
+        vocabulary = _open_own(folder, name, own, trust_code, offline)
+    elif folder.has("tokenizer.json"):
+        text = folder.read_text("tokenizer.json")
+        vocabulary = StandardVocabulary(text, folder.path / "tokenizer.json", "tokenizer.json", {})
+    elif file := _mistral_file(folder):
+        from inference.text.mistral import MistralVocabulary  # slow to import, and few models need it
+
+        vocabulary = mistral = MistralVocabulary(folder.path / file)
+        if template is None:
+            return Tokenizer(mistral, declared, ChatFormat(file, mistral.write_chat))
+    elif file := _stock_file(folder):
+        vocabulary = _open_stock(folder, name, file)
+    else:
+        raise MissingFileError(
+            f"{folder.path} has no tokenizer: no tokenizer.json, tekken.json, tokenizer.model or vocab.json. "
+            f"Download {name} again, or copy its tokenizer's files there."
+        )
+
+    if found is None:
+        return Tokenizer(vocabulary, declared, None)
+    origin, source = found
+    compiled = ChatTemplate(source, {**vocabulary.named, **declared.named}, origin)
+    return Tokenizer(vocabulary, declared, ChatFormat(origin, compiled.render))
+
+
+def has_tokenizer(folder: Folder) -> bool:
+    return bool(folder.has("tokenizer.json") or find_own_class(folder) or _mistral_file(folder) or _stock_file(folder))
+
+
+def check_template(source: str) -> None:
+    if not source.strip():
+        raise ModelError(f"The chat template from {_OVERRIDE} is empty. Give it a template in Jinja.")
+    ChatTemplate(source, {}, _OVERRIDE)
+
+
+def _mistral_file(folder: Folder) -> str | None:
+    native = folder.has("params.json")
+    file = next(filter(folder.has, _MISTRAL_FILES), None)
+    # Mistral's first models call theirs tokenizer.model, as other makers do, but have no tokenizer_config.json.
+    if not file and native and folder.has("tokenizer.model") and not folder.has("tokenizer_config.json"):
+        return "tokenizer.model"
+    return file
+
+
+def _stock_file(folder: Folder) -> str | None:
+    return next(filter(folder.has, STOCK_FILES), None)
+
+
+def _open_own(folder: Folder, name: str, own: OwnClass, trust_code: bool, offline: bool) -> Vocabulary:
+    if not trust_code:
+        raise ModelError(
+            f"The tokenizer of {name}, {own.name}, is Python code in the model's repo ({own.file}). If that code is "
+            f"to be trusted, the node's owner must start it with `--trust-remote-code {shlex.quote(name)}`."
+        )
+    fetch_code(folder, own)
+    return HostedVocabulary(folder.path, name, own.module, own.name, offline)
+
+
+def _open_stock(folder: Folder, name: str, file: str) -> Vocabulary:
+    fetch_vocabulary_files(folder)
+    if file == "vocab.json" and not folder.has("merges.txt"):
+        raise MissingFileError(f"{folder.path / 'merges.txt'} is missing. Download {name} again, or copy it there.")
+    configs = (folder.read_json(config, optional=True) for config in ("tokenizer_config.json", "config.json"))
+    declared = next((str(c["tokenizer_class"]) for c in configs if c.get("tokenizer_class")), None)
+    class_name = declared or _CLASS_BY_FILE.get(file, "AutoTokenizer")
+    hosted = HostedVocabulary(folder.path, name, None, class_name, offline=True)
+    if hosted.converted is None:
+        return hosted
+    hosted.close()
+    return StandardVocabulary(hosted.converted, folder.path / file, f"{file}, as {class_name}", hosted.named)

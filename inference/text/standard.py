@@ -1,0 +1,49 @@
+"""The vocabulary of a tokenizer.json.
+
+It uses `tokenizers` directly. That follows the file exactly and loads in a tenth of the time that the `transformers`
+wrappers take, without torch.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import tokenizers
+from tokenizers import normalizers, pre_tokenizers
+
+from inference.errors import ModelError
+from inference.text.vocabulary import BREAK
+
+
+class StandardVocabulary:
+    in_process = True
+
+    def __init__(self, text: str, file: Path, description: str, named: Mapping[str, str]) -> None:
+        self.description, self.named = description, named
+        try:
+            self._inner = inner = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing more specific
+            raise ModelError(f"{file} is damaged ({error}). Download it again.") from error
+        inner.no_truncation()
+        inner.no_padding()
+        controls = {index: token for index, token in inner.get_added_tokens_decoder().items() if token.special}
+        self.controls: Mapping[str, int] = {token.content: index for index, token in controls.items()}
+        if any(token.normalized for token in controls.values()):
+            # These are matched after the normaliser has run, so the break must outlast it.
+            own = [inner.pre_tokenizer] if inner.pre_tokenizer else []
+            inner.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(BREAK, "removed"), *own])
+        else:
+            own = [inner.normalizer] if inner.normalizer else []
+            inner.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *own])
+
+    def token_id(self, spelling: str) -> int | None:
+        index: int | None = self._inner.token_to_id(spelling)
+        return index
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only the batch call lets other threads run, and a long prompt must not hold up heartbeats.
+        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._inner.decode(list(ids), skip_special_tokens=True)
+        return text
