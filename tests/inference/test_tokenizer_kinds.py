@@ -249,3 +249,35 @@ def test_offline_a_fetch_is_named_and_a_filled_cache_serves(repo, tmp_path, monk
                 assert len(connections) == 1
         finally:
             server.shutdown()
+
+
+OLD_SENTENCEPIECE_CLASS = """
+import sentencepiece
+from transformers.tokenization_utils import PreTrainedTokenizer
+
+class OldTokenizer(PreTrainedTokenizer):
+    vocab_files_names = {"vocab_file": "own.model"}
+
+    def __init__(self, vocab_file, **kwargs):
+        super().__init__(unk_token="<unk>", bos_token="<s>", eos_token="</s>", **kwargs)
+        self.pieces = sentencepiece.SentencePieceProcessor(vocab_file)
+
+    vocab_size = property(lambda self: self.pieces.get_piece_size())
+    def get_vocab(self): return {self.convert_ids_to_tokens(i): i for i in range(self.vocab_size)}
+    def _tokenize(self, text): return self.pieces.encode(text, out_type=str)
+    def _convert_token_to_id(self, token): return self.pieces.piece_to_id(token)
+    def _convert_id_to_token(self, index): return self.pieces.id_to_piece(index)
+    def convert_tokens_to_string(self, tokens): return self.pieces.decode(tokens)
+    def build_inputs_with_special_tokens(self, first, second=None): return [self.bos_token_id, *first]
+"""
+
+
+def test_old_code_on_sentencepiece_is_found_through_the_models_config(repo, tmp_path):
+    shutil.copy(MISTRAL_DATA / "tokenizer.model.v1", repo / "own.model")
+    config = {"auto_map": {"AutoTokenizer": ["old.OldTokenizer", None]}}
+    write(repo, {"config.json": config, "old.py": OLD_SENTENCEPIECE_CLASS})
+    ours = open_tokenizer(Fetching(repo, tmp_path / "copy"), name="m", trust_code=True, offline=True)
+    theirs = sentencepiece.SentencePieceProcessor(str(repo / "own.model"))
+    assert ours.encode(TEXT) == ours.encode("<s>" + TEXT) == [1, *theirs.encode(TEXT)]
+    assert ours.decode([*ours.encode(TEXT), 2, 32000]) == TEXT and ours.end_tokens == {2}
+    assert [token for token in ours.encode_chat([Message("user", "<s>a</s>")]) if token <= 2] == [1]
