@@ -38,8 +38,7 @@ class Tokenizer:
         self.end_tokens: frozenset[int] = declared.end_tokens | {token for token in ends if token is not None}
         framed, bare = vocabulary.encode("a", True), vocabulary.encode("a", False)
         self._bos = framed[0] if framed and framed[:1] != bare[:1] else ids.get("bos_token")
-        spellings = "|".join(re.escape(spelling) for spelling in vocabulary.controls if spelling) or "(?!)"
-        self._control_start = re.compile(f"(?={spellings}).", re.DOTALL)
+        self._control_start = _starts_of([spelling for spelling in vocabulary.controls if spelling])
 
     def encode(self, text: str, limit: int = _NO_LIMIT) -> list[int]:
         """A raw prompt: control tokens in it count, and the model's own BOS is added unless it is there."""
@@ -66,6 +65,17 @@ class Tokenizer:
     def _one_bos(self, ids: list[int]) -> list[int]:
         leading = next((place for place, token in enumerate(ids) if token != self._bos), len(ids))
         return ids[max(leading - 1, 0) :]
+
+
+def _starts_of(spellings: Sequence[str]) -> re.Pattern[str]:
+    """Matches the first character of each spelling, even where two overlap.
+
+    The character comes first in the pattern, so that a thousand spellings are not tried at every place in the text.
+    """
+    if not spellings:
+        return re.compile("(?!)")
+    firsts = "".join(map(re.escape, {spelling[0] for spelling in spellings}))
+    return re.compile(f"[{firsts}](?<=(?={'|'.join(map(re.escape, spellings))}).)", re.DOTALL)
 
 
 def _up_to(limit: int, characters: int, encode_start: Callable[[int], list[int]]) -> list[int]:
