@@ -19,6 +19,9 @@ class Folder:
     def has(self, name: str) -> bool:
         return self._file(name).is_file()
 
+    def names(self) -> list[str]:
+        return sorted(file.name for file in self.path.iterdir() if file.is_file())
+
     def size(self, name: str) -> int:
         with self._open(name) as file:
             return os.fstat(file.fileno()).st_size

@@ -14,18 +14,16 @@ class Precision(StrEnum):
     BF16 = "bf16"
     Q8 = "q8"  # a signed byte a weight, and a float16 scale for each GROUP inputs
     Q4 = "q4"  # the same with four bits
+    STORED = "stored"  # each matrix in the form that it was quantised to; never a tag
 
     @property
     def for_vocabulary(self) -> "Precision":
         """The embedding and the output head lose too much at four bits, and are a small share of a large model."""
         return Precision.Q8 if self is Precision.Q4 else self
 
-    @property
-    def group_bytes(self) -> int:
-        return {"f32": 4 * GROUP, "f16": 2 * GROUP, "bf16": 2 * GROUP, "q8": GROUP + 2, "q4": GROUP // 2 + 2}[self]
-
 
 GROUP = 32
+TAGS = tuple(precision for precision in Precision if precision is not Precision.STORED)
 
 
 @dataclass(frozen=True)

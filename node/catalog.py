@@ -16,7 +16,7 @@ from download.folder import Folder
 from download.library import Library
 from download.names import ModelName
 from inference.checkpoints.checkpoint import Checkpoint
-from inference.checkpoints.huggingface import read_checkpoint, read_spec
+from inference.checkpoints.reader import read_checkpoint, read_spec
 from inference.errors import ModelError
 from inference.text.tokenizer import Tokenizer
 from node.cluster.decision import Demand

@@ -29,7 +29,7 @@ class Stored(Protocol):
 
 
 class Backend(Protocol):
-    """A back end is made for one precision, and holds every matrix that it loads in it."""
+    """A back end is made for one precision, and holds each matrix in the form that `held_form` gives for it."""
 
     def load_linear(self, weights: Sequence[Stored], biases: Sequence[Stored]) -> Linear:
         """Matrices [outputs, inputs] that share their input, stacked so that one product serves them all."""

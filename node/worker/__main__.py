@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from download.folder import Folder
 from inference.backends.choice import make_backend
-from inference.checkpoints.huggingface import read_checkpoint
+from inference.checkpoints.reader import read_checkpoint
 from inference.sampling import sample
 from inference.shard import Shard
 from node.failures import as_failure

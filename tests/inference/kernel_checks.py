@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inference.backends.choice import make_backend
+from inference.forms import Codes, Form, Kind
 from inference.rope import make_rope
 from inference.spec import Precision
 from inference.step import Segment
@@ -22,6 +23,35 @@ class InMemory:
 
     def chunks(self):
         return iter(np.array_split(self.values, min(3, len(self.values))))
+
+
+class Coded:
+    """A random quantised matrix, and in `values` what it stands for."""
+
+    staging_bytes = 0
+
+    def __init__(self, kind, outputs, groups):
+        self.form, self.shape, self._groups = Form.grouped(kind, groups), (outputs, len(groups)), groups
+        scales = normal(outputs, groups.max() + 1) / 2**self.form.bits
+        if kind in (Kind.INT4, Kind.INT8):
+            scales = scales.astype(np.float16).astype(np.float32)
+        codes = rng.integers(0, 2**self.form.bits, self.shape, np.uint8)
+        if kind is Kind.FP8:
+            codes[codes & 0x7F == 0x7F] = 0
+            exponent, mantissa = (codes >> 3 & 15).astype(int), (codes & 7) / 8
+            steps = np.where(codes < 128, 1, -1) * np.ldexp(mantissa + (exponent > 0), np.maximum(exponent, 1) - 7)
+            zeros = None
+        else:
+            zeros = rng.integers(0, 2**self.form.bits, scales.shape, np.uint8)
+            steps = codes.astype(np.float64) - zeros[:, groups]
+        self._codes, self.values = (codes, scales, zeros), steps * scales[:, groups]
+
+    def groups(self):
+        return self._groups
+
+    def codes(self):
+        for first in range(0, self.shape[0], 13):
+            yield Codes(*(None if part is None else part[first : first + 13] for part in self._codes))
 
 
 def normal(*shape):
@@ -81,6 +111,24 @@ def check_linear(precision):
     np.testing.assert_array_equal(backend.embed(rows, backend.load_vocabulary(InMemory(table))), expected)
 
 
+def check_stored(kind):
+    backend = make_backend(Precision.STORED, 3)
+    for inputs, size in [(8, 8), (70, 70), (96, 16), (200, 64), (256, 128), (300, 128), (120, 40)]:
+        in_order = np.arange(inputs, dtype=np.int32) // size
+        shuffled = rng.permutation(in_order)
+        parts = [Coded(kind, 7, in_order), Coded(kind, 50, in_order), Coded(kind, 33, shuffled)]
+        parts.append(InMemory(normal(5, inputs)))
+        bias = normal(95)
+        stack = backend.load_linear(parts, [InMemory(bias)])
+        for rows in (1, 2, 3, 4, 9):
+            # Whole numbers, with 127 in every tile, are quantised without loss however the tiles are cut.
+            x = rng.choice(np.float32([127, -127, 127, -127, 127, -127, 127, -127, 50, -3, 0]), (rows, inputs))
+            expected = x @ np.concatenate([part.values for part in parts]).T.astype(np.float64) + bias
+            np.testing.assert_allclose(backend.linear(x, stack), expected, atol=0.01, rtol=1e-5)
+    table = normal(45, 70)
+    np.testing.assert_array_equal(backend.embed([44, 0], backend.load_vocabulary(InMemory(table))), table[[44, 0]])
+
+
 def check_attention(heads, kv_heads, dim):
     backend = make_backend(Precision.F16, 3)
     cache, pages = backend.kv_cache(6, kv_heads, dim), (4, 1, 5)
@@ -110,6 +158,8 @@ def check_gate():
 if __name__ == "__main__":
     for precision in ("q4", "q8", "bf16", "f16"):
         check_linear(precision)
+    for kind in (Kind.INT4, Kind.INT8, Kind.INT4_WIDE, Kind.INT8_WIDE, Kind.FP8):
+        check_stored(kind)
     for shape in [(4, 4, 64), (6, 2, 20), (5, 1, 96)]:
         check_attention(*shape)
     check_gate()

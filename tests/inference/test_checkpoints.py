@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -7,8 +6,9 @@ from safetensors.torch import load_file, save_file
 
 from download.errors import DownloadError
 from download.folder import Folder
-from inference.checkpoints.huggingface import read_checkpoint
+from inference.checkpoints.reader import read_checkpoint
 from inference.errors import ModelError
+from tests.support.formats import configure
 from tests.support.models import make_tiny
 
 
@@ -19,10 +19,6 @@ def copy(tiny, tmp_path):
 
 def read(path):
     return read_checkpoint(Folder(path))
-
-
-def configure(path, **fields):
-    (path / "config.json").write_text(json.dumps(json.loads((path / "config.json").read_text()) | fields))
 
 
 def rewrite(path, change):
@@ -36,7 +32,7 @@ def rewrite(path, change):
     [
         ({"model_type": "mamba"}, "mamba"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised as bitsandbytes"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"hidden_size": None}, "hidden_size"),

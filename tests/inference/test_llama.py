@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from download.folder import Folder
-from inference.checkpoints.huggingface import read_checkpoint
+from inference.checkpoints.reader import read_checkpoint
 from inference.errors import StepError
 from inference.footprint import footprint
 from inference.shard import Shard
@@ -84,13 +84,13 @@ def test_a_real_model_on_the_tuned_kernels_is_transformers_with_the_same_rounded
 @pytest.mark.parametrize("precision", [Precision.Q4, Precision.Q8, Precision.BF16])
 def test_the_footprint_is_what_a_shard_allocates(smol, precision):
     checkpoint, backend = read_checkpoint(Folder(smol)), shards.backend_for(precision)
-    sizes = footprint(checkpoint.spec, precision)
+    sizes = footprint(checkpoint, precision)
     tracemalloc.start()
     shard = Shard(backend, checkpoint, range(3, 9), kv_tokens=2048)
     held_bytes, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     del shard
-    assert held_bytes == pytest.approx(6 * (sizes.layer_bytes + 2048 * sizes.kv_bytes_per_token), rel=0.01)
+    assert held_bytes == pytest.approx(sum(sizes.layer_bytes[3:9]) + 6 * 2048 * sizes.kv_bytes_per_token, rel=0.01)
     assert peak_bytes - held_bytes < sizes.working_bytes
 
 

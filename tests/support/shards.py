@@ -7,7 +7,7 @@ import numpy as np
 
 from download.folder import Folder
 from inference.backends.choice import make_backend
-from inference.checkpoints.huggingface import read_checkpoint
+from inference.checkpoints.reader import read_checkpoint
 from inference.shard import Shard
 from inference.spec import Precision
 from inference.step import Segment, Step

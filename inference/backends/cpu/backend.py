@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from inference.backends.base import Stored, positions_of
 from inference.backends.cpu import attention, matmul, packing, pointwise
-from inference.backends.cpu.packing import Matrix
+from inference.backends.cpu.packing import Stack
 from inference.backends.cpu.pool import Pool
 from inference.rope import Floats, Rope
 from inference.spec import Precision
@@ -23,10 +23,10 @@ class CpuBackend:
     def __init__(self, precision: Precision, threads: int) -> None:
         self._precision, self._pool = precision, Pool(threads)
 
-    def load_linear(self, weights: Sequence[Stored], biases: Sequence[Stored]) -> Matrix:
+    def load_linear(self, weights: Sequence[Stored], biases: Sequence[Stored]) -> Stack:
         return packing.pack(self._pool, self._precision, weights, biases)
 
-    def load_vocabulary(self, weight: Stored) -> Matrix:
+    def load_vocabulary(self, weight: Stored) -> Stack:
         return packing.pack(self._pool, self._precision.for_vocabulary, [weight], [])
 
     def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> attention.Cache:
@@ -41,10 +41,10 @@ class CpuBackend:
     def numpy(self, x: Floats) -> Floats:
         return x
 
-    def embed(self, tokens: Sequence[int], table: Matrix) -> Floats:
-        return packing.read_rows(table, tokens)
+    def embed(self, tokens: Sequence[int], table: Stack) -> Floats:
+        return packing.read_rows(table.matrices[0], tokens)
 
-    def linear(self, x: Floats, weight: Matrix) -> Floats:
+    def linear(self, x: Floats, weight: Stack) -> Floats:
         return matmul.multiply(self._pool, x, weight)
 
     def norm(self, x: Floats, weight: Floats, eps: float) -> Floats:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from inference.backends.base import Stored
 from inference.backends.cpu.blocks import DENSE_WIDTH
 from inference.backends.cpu.pool import Pool, run
+from inference.backends.cpu.recoding import write_codes
 from inference.backends.cpu.scalars import (
     address,
     f32,
@@ -23,39 +25,58 @@ from inference.backends.cpu.scalars import (
     uint32s_at,
 )
 from inference.backends.cpu.target import LANES, helper, kernel, task
+from inference.forms import Form, Kind, Quantised, held_form
 from inference.spec import GROUP, Precision, round_up
 
-# Kernels know a precision by a number. For the quantised ones it is their bits.
-Q4, Q8, F16, BF16 = 4, 8, 16, 17
-_FORMS = {Precision.Q4: Q4, Precision.Q8: Q8, Precision.F16: F16, Precision.BF16: BF16}
+_Q4, _Q8, _F16, _F32 = Kind.Q4.value, Kind.Q8.value, Kind.F16.value, Kind.F32.value
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """Both dimensions are padded with zeros to a multiple of GROUP."""
+    """Outputs are padded to a multiple of GROUP, and inputs to whole tiles."""
 
-    form: int
-    strips: NDArray[np.uint8]  # [strip, group of inputs, bytes]
+    form: Form
+    strips: NDArray[np.uint8]  # [strip, tile, bytes]
     outputs: int
     inputs: int
+    columns: NDArray[np.int32] | None  # the input at each place of a row (-1 pads), if they are not in order
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Matrices that share their input. Neighbours of equal form are one."""
+
+    matrices: tuple[Matrix, ...]
     bias: NDArray[np.float32] | None
+
+
+def strip_width(form: Form) -> int:
+    return LANES if form.kind < Kind.FP8 else DENSE_WIDTH
 
 
 def pad_columns(x: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.pad(x, ((0, 0), (0, -x.shape[1] % GROUP))) if x.shape[1] % GROUP else x
 
 
-def pack(pool: Pool, precision: Precision, weights: Sequence[Stored], biases: Sequence[Stored]) -> Matrix:
-    form, outputs, inputs = _FORMS[precision], sum(weight.shape[0] for weight in weights), weights[0].shape[1]
-    width = LANES if form <= Q8 else DENSE_WIDTH
-    shape = (round_up(outputs, GROUP) // width, round_up(inputs, GROUP) // GROUP, width * precision.group_bytes)
-    strips = aligned_zeros(shape)
-    row = 0
-    for weight in weights:
-        for chunk in weight.chunks():
-            _pack_rows(pool.board(), _pack_task.address, form, strips, pad_columns(chunk), row)
+def pack(pool: Pool, precision: Precision, weights: Sequence[Stored], biases: Sequence[Stored]) -> Stack:
+    runs = groupby(weights, lambda weight: held_form(weight, weight.shape[1], precision))
+    matrices = tuple(_pack_matrix(pool, form, list(parts)) for form, parts in runs)
+    return Stack(matrices, np.concatenate([bias.read() for bias in biases]) if biases else None)
+
+
+def _pack_matrix(pool: Pool, form: Form, parts: Sequence[Stored]) -> Matrix:
+    outputs, width = sum(part.shape[0] for part in parts), strip_width(form)
+    strips = aligned_zeros((round_up(outputs, GROUP) // width, form.tiles, width * form.tile_bytes))
+    row, columns = 0, None
+    for part in parts:
+        if isinstance(part, Quantised) and part.form == form:
+            columns = write_codes(strips, row, part)
+            row += part.shape[0]
+            continue
+        for chunk in part.chunks():
+            _pack_rows(pool.board(), _pack_task.address, form.kind.value, strips, pad_columns(chunk), row)
             row += len(chunk)
-    return Matrix(form, strips, outputs, inputs, np.concatenate([bias.read() for bias in biases]) if biases else None)
+    return Matrix(form, strips, outputs, parts[0].shape[1], columns if form.order else None)
 
 
 def aligned_zeros(shape: tuple[int, ...]) -> NDArray[np.uint8]:
@@ -67,17 +88,21 @@ def aligned_zeros(shape: tuple[int, ...]) -> NDArray[np.uint8]:
 
 
 def read_rows(matrix: Matrix, rows: Sequence[int]) -> NDArray[np.float32]:
-    """Rows of an embedding, which is never held at four bits."""
+    """Rows of an embedding, which is either dense or Q8."""
     count, groups = matrix.strips.shape[:2]
-    if matrix.form == Q8:
+    if matrix.form.kind is Kind.Q8:
         strip, lane = np.divmod(rows, LANES)
         steps = matrix.strips[:, :, : GROUP * LANES].reshape(count, groups, GROUP // 4, LANES, 4)[strip, :, :, lane]
         scales = matrix.strips[:, :, GROUP * LANES :].view(np.float16)[strip, :, lane]
         values = (steps.astype(np.float32) - 128) * scales[:, :, None, None]
+    elif matrix.form.kind is Kind.F32:
+        strip, lane = np.divmod(rows, DENSE_WIDTH)
+        values = matrix.strips.view(np.float32).reshape(count, -1, DENSE_WIDTH)[strip, :, lane]
     else:
         strip, lane = np.divmod(rows, DENSE_WIDTH)
         bits = matrix.strips.view(np.uint16).reshape(count, -1, DENSE_WIDTH)[strip, :, lane]
-        values = bits.view(np.float16) if matrix.form == F16 else (bits.astype(np.uint32) << 16).view(np.float32)
+        half = matrix.form.kind is Kind.F16
+        values = bits.view(np.float16) if half else (bits.astype(np.uint32) << 16).view(np.float32)
     return np.ascontiguousarray(values.reshape(len(rows), -1)[:, : matrix.inputs], np.float32)
 
 
@@ -103,25 +128,28 @@ def _quantise_group(bits: int, values: Any, tile: int, lane: int) -> None:
 
 @task
 def _pack_task(arguments: Any, index: int, thread: int) -> None:
-    form, strips, groups, tile_bytes = arguments[0], arguments[1], arguments[2], arguments[3]
+    kind, strips, groups, tile_bytes = arguments[0], arguments[1], arguments[2], arguments[3]
     source, rows, first_row = arguments[4], arguments[5], arguments[6]
     for row in range(index * GROUP, min((index + 1) * GROUP, rows)):
         values = source + 4 * row * groups * GROUP
-        strip, lane = divmod(first_row + row, LANES if form <= Q8 else DENSE_WIDTH)
+        strip, lane = divmod(first_row + row, LANES if kind <= _Q8 else DENSE_WIDTH)
         target = strips + strip * groups * tile_bytes
-        if form == Q4:
+        if kind == _Q4:
             for group in range(groups):
                 _quantise_group(4, floats_at(values + 4 * GROUP * group), target + group * tile_bytes, lane)
-        elif form == Q8:
+        elif kind == _Q8:
             for group in range(groups):
                 _quantise_group(8, floats_at(values + 4 * GROUP * group), target + group * tile_bytes, lane)
+        elif kind == _F32:
+            for column in range(groups * GROUP):
+                floats_at(target)[column * DENSE_WIDTH + lane] = floats_at(values)[column]
         else:
             for column in range(groups * GROUP):
                 value = floats_at(values)[column]
-                uint16s_at(target)[column * DENSE_WIDTH + lane] = to_f16(value) if form == F16 else to_bf16(value)
+                uint16s_at(target)[column * DENSE_WIDTH + lane] = to_f16(value) if kind == _F16 else to_bf16(value)
 
 
 @kernel("void(int64[::1], int64, int64, uint8[:, :, ::1], float32[:, ::1], int64)")
-def _pack_rows(board: Any, function: int, form: int, strips: Any, rows: Any, first_row: int) -> None:
-    arguments = (form, address(strips), strips.shape[1], strips.shape[2], address(rows), len(rows), first_row)
+def _pack_rows(board: Any, function: int, kind: int, strips: Any, rows: Any, first_row: int) -> None:
+    arguments = (kind, address(strips), strips.shape[1], strips.shape[2], address(rows), len(rows), first_row)
     run(board, function, -(-len(rows) // GROUP), arguments)

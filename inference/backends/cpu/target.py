@@ -40,7 +40,7 @@ def _choose() -> str:
 def _cache_dir() -> Path:
     """Numba notices changes to a kernel's own file only, so the folder is named after everything that it uses."""
     here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), here.parents[1] / "spec.py", here.parents[1] / "step.py"]
+    sources = [*sorted(here.glob("*.py")), *(here.parents[1] / f"{name}.py" for name in ("forms", "spec", "step"))]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
     folder = (
         Path(os.environ.get("HEARTH_CACHE_DIR") or platformdirs.user_cache_dir("hearth")) / f"kernels/{ISA}-{digest}"

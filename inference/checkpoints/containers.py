@@ -1,0 +1,52 @@
+"""Finding a model's tensors: in one file, or in shards that an index lists."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from download.errors import MissingFileError
+from download.folder import Folder
+from inference.checkpoints import pickled, safetensors
+from inference.checkpoints.tensor import StoredTensor
+from inference.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Contents:
+    container: str  # for people
+    tensors: dict[str, StoredTensor]
+    absent: dict[str, str]  # the file of each tensor whose shard is not here
+
+
+def find_contents(folder: Folder, files: Iterable[str], allow_missing_shards: bool) -> Contents | None:
+    """The first of `files` that is there, whole or in shards. Later ones are not touched, so not downloaded."""
+    incomplete = None
+    for file in files:
+        if folder.has(file):
+            return Contents(_container(file), _read(folder, file), {})
+        if folder.has(index := f"{file}.index.json"):
+            weight_map = folder.read_json(index).get("weight_map")
+            if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+                raise ModelError(f"{folder.path / index} has no valid weight_map. Download it again.")
+            shards = sorted(set(weight_map.values()))
+            missing = [shard for shard in shards if not folder.has(shard)]
+            if missing and (missing == shards or not allow_missing_shards):
+                # A download of one container often brings the other's index along, so the search goes on.
+                incomplete = incomplete or f"{folder.path} lacks {', '.join(missing)}, which {index} names."
+                continue
+            tensors: dict[str, StoredTensor] = {}
+            for shard in shards:
+                if shard not in missing:
+                    tensors |= _read(folder, shard)
+            absent = {name: shard for name, shard in weight_map.items() if shard in missing}
+            return Contents(_container(file), tensors, absent)
+    if incomplete:
+        raise MissingFileError(f"{incomplete} Download the model again, or copy what is missing there.")
+    return None
+
+
+def _container(file: str) -> str:
+    return "PyTorch .bin" if file.endswith(".bin") else "safetensors"
+
+
+def _read(folder: Folder, file: str) -> dict[str, StoredTensor]:
+    return pickled.read_tensors(folder, file) if file.endswith(".bin") else safetensors.read_tensors(folder, file)

@@ -1,0 +1,89 @@
+"""FP8 e4m3 weights, with one scale for a tensor, a row or a block."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inference.checkpoints.tensor import E4M3, FLOATS, StoredTensor
+from inference.errors import ModelError
+from inference.forms import Codes, Form, Kind
+
+_SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight")  # each multiplies, whatever its name suggests
+# Scales for activations and the KV cache, which are not held in FP8 here.
+_UNUSED = (".input_scale", ".activation_scale", ".qscale_act", ".q_scale", ".k_scale", ".v_scale", ".kv_scale")
+
+
+@dataclass(frozen=True)
+class Fp8Scheme:
+    blocks: tuple[tuple[int, int], ...] = ()  # the outputs and inputs under one scale, where the config gives them
+
+    def describe(self) -> str:
+        return "FP8"
+
+    def take_matrices(self, tensors: dict[str, StoredTensor]) -> Mapping[str, "Fp8Matrix"]:
+        """Removes from `tensors` those that it uses, and those that it has no use for."""
+        for name in [name for name in tensors if name.endswith(_UNUSED)]:
+            del tensors[name]
+        for name in [name for name in tensors if name.endswith("_zero_point")]:
+            if not tensors[name].read().any():
+                del tensors[name]
+        names = [name for name, tensor in tensors.items() if name.endswith(".weight") and tensor.dtype == "F8_E4M3"]
+        return {name: self._take(name.removesuffix(".weight"), tensors) for name in names}
+
+    def _take(self, module: str, tensors: dict[str, StoredTensor]) -> "Fp8Matrix":
+        values = tensors.pop(f"{module}.weight")
+        scales = next((tensors.pop(key) for name in _SCALES if (key := f"{module}.{name}") in tensors), None)
+        if scales and scales.dtype in (*FLOATS, "F8_E8M0") and len(values.shape) == 2 and values.size_bytes:
+            outputs, inputs = values.shape
+            for block in ((outputs, inputs), (1, inputs), *self.blocks):
+                grid = (-(-outputs // block[0]), -(-inputs // block[1]))
+                if scales.shape == grid or (grid[1] == 1 and math.prod(scales.shape) == grid[0]):
+                    return Fp8Matrix(values, scales, block)
+        raise ModelError(
+            f"{module} in {values.folder.path / values.file} is FP8 with no scale for the tensor, its rows or the "
+            "config's blocks. Download the config and weights of one model again."
+        )
+
+
+@dataclass(frozen=True)
+class Fp8Matrix:
+    values: StoredTensor
+    scales: StoredTensor
+    block: tuple[int, int]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @cached_property
+    def form(self) -> Form:
+        return Form.grouped(Kind.FP8, self.groups())
+
+    @property
+    def staging_bytes(self) -> int:
+        return self.scales.size_bytes + 4 * math.prod(self.scales.shape)
+
+    def groups(self) -> NDArray[np.int32]:
+        return np.arange(self.shape[1], dtype=np.int32) // min(self.block[1], self.shape[1])
+
+    def codes(self) -> Iterator[Codes]:
+        scales = self.scales.read().reshape(-(-self.shape[0] // self.block[0]), -1)
+        for rows, values in self.values.raw_chunks():
+            yield Codes(values, scales[rows // self.block[0]], None)
+
+    def chunks(self) -> Iterator[NDArray[np.float32]]:
+        groups = self.groups()
+        for codes in self.codes():
+            values = E4M3[codes.values]
+            values *= codes.scales.take(groups, 1)
+            yield values
+
+    def read(self) -> NDArray[np.float32]:
+        return np.concatenate(list(self.chunks()))
+
+    def sample(self) -> bytes:
+        return str(self.block).encode() + self.values.sample() + self.scales.sample()

@@ -1,0 +1,57 @@
+"""Files from other people's writers, so that a misreading of a format cannot be shared by writer and reader."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.inference.test_formats import assert_runs_as
+from tests.inference.test_llama import TOKENS
+from tests.support.models import make_tiny
+
+
+@pytest.fixture
+def dense(tmp_path):
+    return make_tiny(tmp_path / "dense", hidden_size=128, intermediate_size=256, initializer_range=0.08)
+
+
+@pytest.mark.parametrize(
+    "weights", [{"strategy": "tensor"}, {"strategy": "channel"}, {"strategy": "block", "block_structure": [32, 64]}]
+)
+def test_fp8_from_compressed_tensors(dense, tmp_path, weights):
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
+
+    model = AutoModelForCausalLM.from_pretrained(dense)
+    group = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float", **weights}}
+    apply_quantization_config(model, QuantizationConfig(config_groups={"all": group}, ignore=["lm_head"]))
+    twin = AutoModelForCausalLM.from_pretrained(dense)
+    with torch.no_grad():
+        for name, module in model.named_modules():
+            if hasattr(module, "weight_scale"):
+                module.weight_scale.uniform_(0.001, 0.004)
+                values = fake_quantize(module.weight, module.weight_scale, None, module.quantization_scheme.weights)
+                twin.get_submodule(name).weight.copy_(values)
+        expected = twin(torch.tensor([TOKENS])).logits[0].numpy()
+    compressor = ModelCompressor.from_pretrained_model(model, quantization_format="float-quantized")
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path / "model")
+    compressor.update_config(tmp_path / "model")
+    assert_runs_as(tmp_path / "model", expected)
+
+
+@pytest.mark.parametrize(
+    ("layout", "bits", "group_size", "symmetric"),
+    [("auto_gptq", 4, 32, False), ("auto_gptq", 4, 128, True), ("auto_gptq", 8, -1, False), ("auto_awq", 4, 64, False)],
+)
+def test_integers_from_auto_round(dense, tmp_path, monkeypatch, layout, bits, group_size, symmetric):
+    auto_round = pytest.importorskip("auto_round")
+    monkeypatch.chdir(tmp_path)  # it leaves a folder where it runs
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(dense), AutoTokenizer.from_pretrained(dense)
+    settings = {"bits": bits, "group_size": group_size, "sym": symmetric}
+    writer = auto_round.AutoRound(
+        model, tokenizer, iters=0, disable_opt_rtn=True, amp=False, device_map="cpu", **settings
+    )
+    with torch.no_grad():
+        expected = writer.quantize()[0](torch.tensor([TOKENS])).logits[0].numpy()
+    writer.save_quantized(str(tmp_path / "model"), format=layout)
+    assert_runs_as(tmp_path / "model", expected)
