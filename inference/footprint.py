@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from inference.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint, Weight
 from inference.checkpoints.tensor import CHUNK_VALUES
@@ -23,6 +24,7 @@ class Footprint:
     working_bytes_per_token: int
 
 
+@lru_cache(maxsize=256)  # every request asks, and a large model has hundreds of tensors
 def footprint(checkpoint: Checkpoint, precision: Precision) -> Footprint:
     spec, (*layers, driver) = checkpoint.spec, checkpoint.parts
     shapes = FAMILIES[spec.family].shapes(spec)

@@ -19,7 +19,7 @@ class Weight(Stored, Formed, Protocol):
         """Its type and a few of its bytes: enough to tell a fine-tune from its base."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
     """A model has parts: each layer, and last the driver's tensors. A part is here whole or not at all."""
 

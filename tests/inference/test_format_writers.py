@@ -1,11 +1,16 @@
 """Files from other people's writers, so that a misreading of a format cannot be shared by writer and reader."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.inference.test_formats import assert_runs_as
+from tests.inference.test_formats import assert_runs_as, read
 from tests.inference.test_llama import TOKENS
+from tests.support.formats import write_mistral
 from tests.support.models import make_tiny
 
 
@@ -41,10 +46,11 @@ def test_fp8_from_compressed_tensors(dense, tmp_path, weights):
 
 @pytest.mark.parametrize(
     ("layout", "bits", "group_size", "symmetric"),
-    [("auto_gptq", 4, 32, False), ("auto_gptq", 4, 128, True), ("auto_gptq", 8, -1, False), ("auto_awq", 4, 64, False)],
+    [("auto_gptq", 4, 32, False), ("auto_gptq", 4, 128, True), ("auto_gptq", 8, -1, True), ("auto_awq", 4, 64, False)],
 )
 def test_integers_from_auto_round(dense, tmp_path, monkeypatch, layout, bits, group_size, symmetric):
-    auto_round = pytest.importorskip("auto_round")
+    import auto_round
+
     monkeypatch.chdir(tmp_path)  # it leaves a folder where it runs
     model, tokenizer = AutoModelForCausalLM.from_pretrained(dense), AutoTokenizer.from_pretrained(dense)
     settings = {"bits": bits, "group_size": group_size, "sym": symmetric}
@@ -55,3 +61,14 @@ def test_integers_from_auto_round(dense, tmp_path, monkeypatch, layout, bits, gr
         expected = writer.quantize()[0](torch.tensor([TOKENS])).logits[0].numpy()
     writer.save_quantized(str(tmp_path / "model"), format=layout)
     assert_runs_as(tmp_path / "model", expected)
+
+
+def test_mistral_rows_are_permuted_as_transformers_permutes_them(dense, tmp_path):
+    from transformers.core_model_loading import PermuteForRope
+
+    write_mistral(dense, path := tmp_path / "model")
+    native = load_file(path / "consolidated.safetensors")
+    for letter, heads in (("q", 4), ("k", 2)):
+        config = SimpleNamespace(num_attention_heads=heads)
+        expected = PermuteForRope()._permute_for_rope(native[f"layers.1.attention.w{letter}.weight"], config)
+        np.testing.assert_array_equal(read(path).layer(1)[f"self_attn.{letter}_proj.weight"].read(), expected)

@@ -34,17 +34,20 @@ def test_kernels_match_numpy(isa):
 def test_the_vnni_kernel_compiles_to_its_instruction_on_any_x86():
     script = """
 import numba
-from inference.backends.cpu.blocks import q4_block, q8_block
+from inference.backends.cpu.blocks import fp8_block, int4_block, int8_wide_block, q4_block, q8_block
 @numba.njit("void(int64)")
-def both(a):
+def each(a):
     q4_block(a, a, a, a, a, a, a, a, False)
     q8_block(a, a, a, a, a, a, a, a, False)
-print(both.inspect_asm(both.signatures[0]))
+    int4_block(a, a, a, a, a, a, a, a, False)
+    int8_wide_block(a, a, a, a, a, a, a, a, False)
+    fp8_block(a, a, a, a, a, a, a, a, False)
+print(each.inspect_asm(each.signatures[0]))
 """
     features = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vnni"
     result = python("-c", script, NUMBA_CPU_NAME="icelake-server", NUMBA_CPU_FEATURES=features)
     products = [line for line in result.stdout.splitlines() if "vpdpbusd" in line and "zmm" in line]
-    assert len(products) >= 2 * 8 * (1 + 2 + 3 + 4), result.stderr
+    assert len(products) >= 4 * 8 * (1 + 2 + 3 + 4), result.stderr
 
 
 def test_an_instruction_set_that_the_cpu_lacks_is_refused():
