@@ -30,6 +30,7 @@ class Started:
 
     model: str
     prompt_tokens: int
+    warning: str = ""
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,16 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from download.errors import DamagedFileError, MissingFileError
+
+_LINK_AS_TEXT = re.compile(rb"(?:\.\.[/\\])+blobs[/\\][0-9a-f]+")
+_STUB_BYTES = 300
 
 
 class Folder:
@@ -17,10 +21,10 @@ class Folder:
         self.path = path
 
     def has(self, name: str) -> bool:
-        return self._file(name).is_file()
+        return self._file(name).is_file() or self._file(name).is_symlink()  # a dead link is damage, not absence
 
     def names(self) -> list[str]:
-        return sorted(file.name for file in self.path.iterdir() if file.is_file())
+        return sorted(file.name for file in self.path.iterdir() if not file.is_dir())
 
     def size(self, name: str) -> int:
         with self._open(name) as file:
@@ -71,7 +75,29 @@ class Folder:
         if not self.has(name):
             raise MissingFileError(f"{self._file(name)} is missing. Download the model again, or copy that file there.")
         try:
-            with self._file(name).open("rb") as file:
+            with _content_of(self._file(name)).open("rb") as file:
                 yield file
         except OSError as error:
             raise DamagedFileError(f"Cannot read {self._file(name)}: {error.strerror}. Check the file.") from error
+
+
+def _content_of(file: Path) -> Path:
+    """Where a file's bytes really are. Copying a cache, above all from Windows, mangles or breaks its links."""
+    target = None
+    if file.is_symlink() and not file.exists():
+        target = str(file.readlink())
+    elif file.stat().st_size < _STUB_BYTES:
+        text = file.read_bytes().strip()
+        if text.startswith(b"version https://git-lfs"):
+            raise DamagedFileError(
+                f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder."
+            )
+        if _LINK_AS_TEXT.fullmatch(text):
+            target = text.decode()
+    if target is None:
+        return file
+    if (blob := file.parent / target.replace("\\", "/")).is_file():
+        return blob
+    raise DamagedFileError(
+        f"{file} is a dead link to {target}. Copy the model again with links followed (`rsync -aL` or `cp -rL`)."
+    )

@@ -8,6 +8,7 @@ from huggingface_hub import errors, hf_hub_download
 from download.errors import NotFoundError, TransferError
 from download.folder import Folder
 from download.names import ModelName
+from download.places import MARKERS
 
 
 class HubFolder(Folder):
@@ -20,10 +21,10 @@ class HubFolder(Folder):
     def __init__(self, name: ModelName, cache: Path) -> None:
         self._name, self._cache = name, cache
         self._absent: set[str] = set()
-        config = self._fetch("config.json", name.revision)
+        config = next(filter(None, (self._fetch(marker, name.revision) for marker in MARKERS)), None)
         if config is None:
             raise NotFoundError(
-                f"{name.repo} is not in {cache}, and the Hub has no such model with a config.json. Check the spelling "
+                f"The Hub has no model {name.repo}. Check the spelling "
                 "and that it is in the safetensors format; for a private repo, run `hf auth login`."
             )
         super().__init__(config.parent)

@@ -1,60 +1,63 @@
-"""Finding models on this machine. Nothing here opens a connection."""
+"""From a name to the copies of that model on this machine. Nothing here opens a connection."""
 
-import os
+import difflib
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from download.folder import Folder
+from download.errors import BadNameError
 from download.names import ModelName
+from download.places import Copy, cache_roots, copies_in, copies_under
 
-
-def cache_root() -> Path:
-    """Where huggingface_hub keeps models: the first of its variables that is set."""
-    below = {"HF_HUB_CACHE": "", "HUGGINGFACE_HUB_CACHE": "", "HF_HOME": "hub", "XDG_CACHE_HOME": "huggingface/hub"}
-    for variable, suffix in below.items():
-        if value := os.environ.get(variable):
-            return Path(os.path.expandvars(value)).expanduser() / suffix
-    return Path.home() / ".cache/huggingface/hub"
+# Each alias lists its repos, the one to download first.
+ALIASES: dict[str, list[str]] = json.loads(Path(__file__).with_name("aliases.json").read_text())
 
 
 @dataclass(frozen=True)
 class Library:
-    cache: Path
-    named: Mapping[str, Path]  # folders that this node's owner gave on the command line
+    named: Mapping[str, Path] = field(default_factory=dict)  # folders that the owner gave on the command line
     models_dirs: Sequence[Path] = ()
+    caches: Sequence[Path] = field(default_factory=cache_roots)  # downloads go to the first
 
-    def find(self, name: ModelName) -> Folder | None:
-        plain = (root / name.repo for root in self.models_dirs if (root / name.repo / "config.json").is_file())
-        path = self.named.get(name.repo) or next(plain, None) or self._snapshot(name)
-        return Folder(path) if path and path.is_dir() else None
+    def copies(self) -> list[Copy]:
+        given = (replace(copy, repo=name) for name, path in self.named.items() for copy in copies_in(path, name))
+        found = (copy for root in [*self.models_dirs, *self.caches] for copy in copies_under(root))
+        return [copy for copy in dict.fromkeys([*given, *found]) if ModelName.is_repo(copy.repo)]
 
-    def commit(self, folder: Folder) -> str | None:
-        """The Hub commit that a folder holds, where that is known."""
-        return folder.path.name if folder.path.parent.name == "snapshots" else None
+    def find(self, name: ModelName) -> list[Copy]:
+        """Best first. Case is ignored, and a folder may lack the `org/` of a name or a name that of a folder."""
+        copies = [c for c in self.copies() if name.revision is None or _is_revision(c, name.revision)]
+        asked = name.repo.casefold()
+        for repo in [asked, *(repo.casefold() for repo in ALIASES.get(asked, ()))]:
+            if exact := [copy for copy in copies if copy.repo.casefold() == repo]:
+                return exact
+            if bare := [c for c in copies if c.repo.casefold() in (repo.rpartition("/")[2], repo.replace("/", "--"))]:
+                return bare
+        without_org = [copy for copy in copies if copy.repo.casefold().partition("/")[2] == asked]
+        if len(repos := sorted({copy.repo for copy in without_org})) > 1:
+            raise BadNameError(f"{name.repo} could be {' or '.join(repos)}. Give the full name.")
+        return without_org
 
-    def names(self) -> list[ModelName]:
-        cached = (entry.name.removeprefix("models--").replace("--", "/") for entry in self.cache.glob("models--*"))
-        plain = (
-            config.parent.relative_to(root).as_posix()
-            for root in self.models_dirs
-            for config in [*root.glob("*/config.json"), *root.glob("*/*/config.json")]
-        )
-        return [
-            ModelName(repo)
-            for repo in dict.fromkeys([*self.named, *sorted(plain), *sorted(cached)])
-            if ModelName.is_repo(repo)
-        ]
+    def hub_repo(self, name: ModelName) -> str | None:
+        """What to download for a name, if anything."""
+        if name.repo in self.named:
+            return None
+        return name.repo if "/" in name.repo else next(iter(ALIASES.get(name.repo.casefold(), ())), None)
 
     def places(self) -> str:
-        return " or ".join(map(str, [*self.models_dirs, self.cache]))
+        return ", ".join(map(str, [*self.models_dirs, *self.caches]))
 
-    def _snapshot(self, name: ModelName) -> Path | None:
-        repo = self.cache / f"models--{name.repo.replace('/', '--')}"
-        ref = repo / "refs" / (name.revision or "main")
-        if ref.is_file():
-            return repo / "snapshots" / ref.read_text().strip()
-        if name.revision:
-            return repo / "snapshots" / name.revision
-        # A download by commit leaves no ref.
-        return max(repo.glob("snapshots/*"), key=lambda path: path.stat().st_mtime, default=None)
+    def describe_miss(self, name: ModelName) -> str:
+        repos = {copy.repo.rpartition("/")[2].casefold(): copy.repo for copy in self.copies()}
+        asked = name.repo.rpartition("/")[2].casefold()
+        near = dict.fromkeys(
+            [*difflib.get_close_matches(asked, repos, cutoff=0.7), *(key for key in repos if asked in key)]
+        )
+        similar = f" Similar models here: {', '.join(repos[key] for key in list(near)[:5])}." if near else ""
+        return f"{replace(name, tag=None)} is not on this machine; looked in {self.places()}.{similar}"
+
+
+def _is_revision(copy: Copy, revision: str) -> bool:
+    is_commit = len(revision) >= 7 and copy.commit.startswith(revision)
+    return is_commit or revision in copy.refs or (revision == "main" and not copy.refs)

@@ -23,6 +23,7 @@ class TokenRequest:
     max_length: int  # prompt and answer together
     end_tokens: frozenset[int]
     sampling: Sampling
+    adapter: str = ""  # its fingerprint
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,9 @@ class Scheduler:
             sequence.sent += len(tokens)
             sequence.awaiting_token = sequence.sent == len(sequence.tokens)
             pages = tuple(sequence.pages[: -(-sequence.sent // PAGE_TOKENS)])
-            segments.append(Segment(sequence.id, start, tokens, pages, outputs=int(sequence.awaiting_token)))
+            segments.append(
+                Segment(sequence.id, start, tokens, pages, int(sequence.awaiting_token), sequence.request.adapter)
+            )
             if sequence.awaiting_token:
                 draws.append(Draw(tuple(sequence.tokens), sequence.request.prompt_length, sequence.request.sampling))
         return (Step(next(self._step_ids), tuple(segments)), draws) if segments else None

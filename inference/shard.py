@@ -1,11 +1,14 @@
 """A contiguous range of a model's layers, loaded. It makes no decisions: it runs the steps that it is given."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
+from inference.adapters.backend import AdaptedBackend
+from inference.adapters.lora import Lora
 from inference.backends.base import Backend
 from inference.checkpoints.checkpoint import EMBEDDING, FINAL_NORM, HEAD, Checkpoint
 from inference.errors import StepError
@@ -16,8 +19,11 @@ from inference.step import HIDDEN, PAGE_TOKENS, STEP_TOKENS, Step, Tensor
 class Shard:
     """The shard that starts at layer 0 is the driver's, and also holds the embedding and the output head."""
 
-    def __init__(self, backend: Backend, checkpoint: Checkpoint, layers: range, kv_tokens: int) -> None:
-        self._backend, self._spec, self._range = backend, checkpoint.spec, layers
+    def __init__(
+        self, backend: Backend, checkpoint: Checkpoint, layers: range, kv_tokens: int, adapters: Sequence[Lora] = ()
+    ) -> None:
+        self._backend = backend = AdaptedBackend(backend, checkpoint, adapters)
+        self._spec, self._range = checkpoint.spec, layers
         self._pages = kv_tokens // PAGE_TOKENS
         family = FAMILIES[self._spec.family]
         self._layers = [family(backend, self._spec, checkpoint.layer(index), self._pages) for index in layers]
@@ -31,6 +37,7 @@ class Shard:
         """The step as the next stage gets it. After the model's last layer, only the rows that the driver wants."""
         self._check(step)
         backend = self._backend
+        backend.assign_rows((segment.adapter, len(segment.tokens)) for segment in step.segments)
         if self._range.start == 0:
             x = backend.embed([token for segment in step.segments for token in segment.tokens], self._embedding)
         else:
@@ -47,6 +54,7 @@ class Shard:
     def logits(self, step: Step) -> NDArray[np.float32]:
         """One row for each output of a step that has been through every layer."""
         backend, outputs = self._backend, sum(segment.outputs for segment in step.segments)
+        backend.assign_rows((segment.adapter, segment.outputs) for segment in step.segments)
         x = backend.array(step.tensors[HIDDEN].matrix(outputs, self._spec.hidden))
         return backend.numpy(backend.linear(backend.norm(x, self._final_norm, self._spec.norm_eps), self._head))
 
@@ -55,7 +63,7 @@ class Shard:
         if not 0 < step.rows <= STEP_TOKENS or (self._range.start > 0 and HIDDEN not in step.tensors):
             raise StepError(f"A step must bring 1 to {STEP_TOKENS} tokens and their activations.")
         for segment in step.segments:
-            if segment.adapter:
+            if segment.adapter and segment.adapter not in self._backend.adapters:
                 raise StepError(f"The adapter {segment.adapter!r} is not loaded.")
             if not (
                 0 <= segment.start < segment.end <= len(segment.pages) * PAGE_TOKENS <= self._pages * PAGE_TOKENS

@@ -6,6 +6,7 @@ from api.app import make_app
 from api.body import Body, read_body
 from api.guard import Guard
 from api.service import Service
+from download.library import Library
 from networking.addresses import Address, Scope
 from networking.errors import NetworkError
 from networking.pairing import INVITE_S
@@ -18,13 +19,16 @@ class _Join(Body):
     peer: str | None = None
 
 
-def make_control_app(service: Service, presence: Presence, scope: Scope, urls: list[str]) -> web.Application:
+def make_control_app(
+    service: Service, presence: Presence, scope: Scope, urls: list[str], library: Library
+) -> web.Application:
     async def peer_addresses() -> list[str]:
         port = (await presence.network()).port
         return [str(Address(host, port)) for host in scope.public_hosts]
 
     async def about(_: web.Request) -> web.Response:
-        return web.json_response({"urls": urls, "peers": await peer_addresses()})
+        folders = [str(folder) for folder in [*library.named.values(), *library.models_dirs]]
+        return web.json_response({"urls": urls, "peers": await peer_addresses(), "model_folders": folders})
 
     async def invite(_: web.Request) -> web.Response:
         code = await presence.invite()

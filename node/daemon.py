@@ -13,13 +13,15 @@ from api.app import make_app
 from api.guard import Guard
 from networking.addresses import LOOPBACK, Address, Scope, is_loopback, listen
 from node import report
-from node.catalog import Catalog
 from node.cluster.placement import Placement
 from node.cluster.values import Node, Wishes
 from node.control import make_control_app
 from node.gateway import Gateway
 from node.lifeline import when_parent_ends
-from node.named_models import hub_is_off, named_models
+from node.models.catalog import Catalog
+from node.models.files import Files
+from node.models.holdings import Holdings
+from node.models.options import ModelOptions
 from node.preload import Preloader
 from node.presence import Presence
 from node.resources import default_threads, offered_bytes, probe_memory
@@ -52,17 +54,18 @@ async def run_until_stopped(settings: Settings) -> None:
 
 async def _run(settings: Settings) -> None:
     scope, state = Scope.of(settings.interfaces), StateDir(settings.state_dir)
-    names, library = named_models(settings.models, settings.models_dirs)
+    models = ModelOptions.of(settings.models)
     api_key = None if settings.no_api_key else settings.api_key or state.keys().api_key
 
     async with AsyncExitStack() as stack:
         slot = stack.enter_context(state.slot())
         name = settings.name or socket.gethostname().removesuffix(".local")
         own = Node(slot.node_id, name, "cpu", _memory_bytes(settings))
-        catalog = Catalog(library, offline=settings.offline or hub_is_off(), fetch_for_peers=not settings.open)
-        directory = NetworkDirectory(own, ProcessWorkshop(catalog, settings.threads or default_threads()))
+        files = Files(models)
+        catalog, holdings = Catalog(models, files), Holdings(models, files, fetch_for_peers=not settings.open)
+        directory = NetworkDirectory(own, ProcessWorkshop(holdings, settings.threads or default_threads()))
         placement = Placement(directory, Wishes(settings.context, settings.spread), random.Random())
-        preloader = Preloader(names, directory, catalog, placement)
+        preloader = Preloader(models, directory, catalog, placement)
         gateway = Gateway(directory, catalog, placement, preloader)
         presence = Presence(settings, scope, state, directory)
         # A port that the user chose is bound before a default could move onto it.
@@ -77,7 +80,7 @@ async def _run(settings: Settings) -> None:
         public = await _runner(stack, make_app(gateway, Guard(api_key, origins)))
         for listener in sockets:
             await web.SockSite(public, listener).start()
-        control = await _runner(stack, make_control_app(gateway, presence, scope, urls))
+        control = await _runner(stack, make_control_app(gateway, presence, scope, urls, models.library))
         await web.UnixSite(control, slot.socket).start()
 
         alone = settings.no_mdns and not settings.peers

@@ -1,28 +1,31 @@
 """The node that got a request: it turns the prompt into tokens, finds them a driver, and turns the answer into text."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from api.errors import Failure, Kind
 from api.service import Chat, Event, Finished, Request, Started, Text
-from download.errors import NotFoundError
 from download.names import ModelName
-from inference.request import Finish, Sampling, TokenRequest
+from inference.request import Finish, Sampling, Token, TokenRequest
 from inference.text.stream import Detokenizer, StopFilter
-from node.catalog import Catalog, OpenModel
 from node.cluster.placement import Placement
 from node.cluster.replay import tokens_of, too_long
 from node.cluster.survey import Survey
 from node.cluster.values import State
 from node.failures import EXPECTED, as_failure
+from node.models.catalog import Catalog, OpenModel
+from node.models.pooling import open_in_cluster
 from node.overview import overview
 from node.preload import Preloader
 from node.settings import STARTER_MODEL
 from node.transport.directory import NetworkDirectory
 from partitioning.planner import wanted_context
+
+log = logging.getLogger("hearth")
 
 
 class Gateway:
@@ -32,26 +35,39 @@ class Gateway:
         self, directory: NetworkDirectory, catalog: Catalog, placement: Placement, preloader: Preloader
     ) -> None:
         self._directory, self._catalog, self._placement, self._preloader = directory, catalog, placement, preloader
+        self._warned: set[str] = {""}
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         try:
-            model = await self._open(ModelName.parse(request.model or await self._default_model()))
+            name = ModelName.parse(request.model or await self._default_model())
+            model = await open_in_cluster(self._catalog, self._directory, name)
             asked = await asyncio.to_thread(_in_tokens, request, model)
         except EXPECTED as error:
             raise as_failure(error) from error
 
+        is_chat = isinstance(request.prompt, Chat)
+        warning = model.warning if is_chat else ""
+        if warning not in self._warned:
+            self._warned.add(warning)
+            log.warning("%s", warning)
         # A completion continues its prompt, so its first token may bring a space. A chat's answer starts afresh.
-        text = Detokenizer(model.tokenizer.decode, () if isinstance(request.prompt, Chat) else asked.tokens)
-        stops, count = StopFilter(request.stop), 0
+        text = Detokenizer(model.tokenizer.decode, () if is_chat else asked.tokens)
+        stops, count = StopFilter([*request.stop, *(model.tokenizer.chat_stops if is_chat else ())]), 0
+
+        def text_of(token: Token) -> str:
+            try:
+                piece = "" if token.finish is Finish.STOP else stops.push(text.push(token.id))
+                return piece + stops.push(text.flush()) + stops.flush() if token.finish else piece
+            except EXPECTED as error:
+                raise as_failure(error) from error
+
         async with aclosing(tokens_of(self._placement, model.demand, asked)) as tokens:
             async for token in tokens:
                 if token is None:
-                    yield Started(model.demand.model.name, asked.prompt_length)
+                    yield Started(str(model.name), asked.prompt_length, warning)
                     continue
                 count += 1
-                piece = "" if token.finish is Finish.STOP else stops.push(text.push(token.id))
-                if token.finish:
-                    piece += stops.push(text.flush()) + stops.flush()
+                piece = text_of(token) if model.tokenizer.in_process else await asyncio.to_thread(text_of, token)
                 if piece:
                     yield Text(piece)
                 if finish := Finish.STOP if stops.stopped else token.finish:
@@ -63,7 +79,7 @@ class Gateway:
     async def models(self) -> list[str]:
         running = [deployment.blueprint.model for deployment in (await Survey.take(self._directory)).running()]
         on_disk = [demand.model for demand in await self._catalog.on_disk()]
-        return list(dict.fromkeys(model.name for model in [*running, *on_disk]))
+        return list(dict.fromkeys([*(model.name for model in [*running, *on_disk]), *self._preloader.sound_loras()]))
 
     async def cluster(self) -> dict[str, Any]:
         survey = await Survey.take(self._directory)
@@ -77,17 +93,6 @@ class Gateway:
         failures = [*(deployment.failure for deployment in deployments), *self._preloader.waiting.values()]
         return next((f.message for f in failures if f and f.kind not in (Kind.PLAN_LOST, Kind.DOES_NOT_FIT)), None)
 
-    async def _open(self, name: ModelName) -> OpenModel:
-        try:
-            return await self._catalog.open(name)
-        except NotFoundError as error:
-            running = (await Survey.take(self._directory)).running()
-            if plan := next((d.blueprint.plan for d in running if d.blueprint.model.name == str(name)), None):
-                raise NotFoundError(
-                    f"{error} Or send the request to {plan.stages[0].node_name}, which has it."
-                ) from error
-            raise
-
     async def _default_model(self) -> str:
         """The one last used, else the first --model, else the largest chat model on disk that one node holds."""
         if running := (await Survey.take(self._directory)).running():
@@ -100,8 +105,9 @@ class Gateway:
         }
         ranked = sorted(sizes, key=lambda name: -sizes[name] if sizes[name] <= room_bytes else sizes[name])
         for name in ranked:
-            if await self._catalog.can_chat(ModelName.parse(name)):
-                return name
+            with suppress(*EXPECTED):
+                if not (await self._catalog.open(ModelName.parse(name), fetch=False)).warning:
+                    return name
         if ranked:
             return ranked[0]
         raise Failure(
@@ -118,10 +124,13 @@ def _in_tokens(request: Request, model: OpenModel) -> TokenRequest:
         prompt = tokenizer.encode(request.prompt, context) if isinstance(request.prompt, str) else request.prompt
     if not prompt:
         raise Failure(Kind.INVALID, "The prompt is empty. Give the model something to continue.", "prompt")
-    if not 0 <= min(prompt) <= max(prompt) < model.vocabulary:
-        raise Failure(Kind.INVALID, f"This model's token ids run from 0 to {model.vocabulary - 1}.", "prompt")
+    if not 0 <= min(prompt) <= max(prompt) < model.checkpoint.spec.vocabulary:
+        raise Failure(
+            Kind.INVALID, f"This model's token ids run from 0 to {model.checkpoint.spec.vocabulary - 1}.", "prompt"
+        )
     if len(prompt) >= context:
         raise too_long(len(prompt), context, "Shorten it.")
     sampling = Sampling(**{"seed": secrets.randbits(64), **tokenizer.sampling_defaults, **request.sampling})
     max_length = min(len(prompt) + (request.max_tokens or context), context)
-    return TokenRequest(tuple(prompt), len(prompt), max_length, tokenizer.end_tokens, sampling)
+    adapter = model.lora.fingerprint if model.lora else ""
+    return TokenRequest(tuple(prompt), len(prompt), max_length, model.end_tokens, sampling, adapter)

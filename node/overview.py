@@ -36,6 +36,7 @@ def _model(deployment: Deployment) -> dict[str, Any]:
         "context": plan.context,
         "reason": deployment.failure.message if deployment.failure else plan.reason,
         "requests": deployment.requests,
+        "adapters": [adapter.name for adapter in deployment.blueprint.model.adapters],
         "stages": [
             {
                 "id": s.node_id,

@@ -1,14 +1,12 @@
-"""Loading the models of --model. Devices start in any order, so each is looked at again when the cluster changes."""
+"""Loading each --model and checking each --lora. Devices start in any order, so a change brings another look."""
 
 import asyncio
 import logging
-from collections.abc import Sequence
 from itertools import count
 
 from api.errors import Failure
 from download.names import ModelName
 from inference.request import Sampling, TokenRequest
-from node.catalog import Catalog
 from node.cluster.decision import Demand
 from node.cluster.peer import Directory
 from node.cluster.placement import Placement
@@ -16,6 +14,9 @@ from node.cluster.replay import tokens_of
 from node.cluster.survey import Survey
 from node.cluster.values import Node, State
 from node.failures import EXPECTED, as_failure
+from node.models.catalog import Catalog
+from node.models.options import ModelOptions
+from node.models.pooling import open_in_cluster
 
 log = logging.getLogger("hearth")
 
@@ -25,25 +26,40 @@ _RETRY_S = 30
 
 
 class Preloader:
-    def __init__(
-        self, names: Sequence[ModelName], directory: Directory, catalog: Catalog, placement: Placement
-    ) -> None:
-        self.names, self._directory, self._catalog, self._placement = names, directory, catalog, placement
+    def __init__(self, options: ModelOptions, directory: Directory, catalog: Catalog, placement: Placement) -> None:
+        self._directory, self._catalog, self._placement = directory, catalog, placement
+        self.names, self._loras = options.preload, list(options.loras)
         # Those not yet loaded, with the reason where one was refused.
-        self.waiting: dict[str, Failure | None] = dict.fromkeys(map(str, names))
+        self.waiting: dict[str, Failure | None] = dict.fromkeys(map(str, self.names))
 
     async def run(self, delay_s: float) -> None:
         """The delay lets neighbours be found, so that the first plan is usually the last."""
         await asyncio.sleep(delay_s)
         async with asyncio.TaskGroup() as group:
+            for lora in self._loras:
+                group.create_task(self._check_lora(ModelName(lora)))
             for name in self.names:
                 group.create_task(self._look_after(name))
+
+    def sound_loras(self) -> list[str]:
+        return [name for name in self._loras if not self.waiting.get(name)]
+
+    async def _check_lora(self, name: ModelName) -> None:
+        while True:
+            nodes = set(self._directory.nodes())
+            try:
+                await open_in_cluster(self._catalog, self._directory, name)
+            except EXPECTED as error:
+                await self._after_refusal(name, as_failure(error), nodes)
+            else:
+                self.waiting.pop(str(name), None)
+                return
 
     async def _look_after(self, name: ModelName) -> None:
         while True:
             nodes = set(self._directory.nodes())
             try:
-                demand = (await self._catalog.open(name)).demand
+                demand = (await open_in_cluster(self._catalog, self._directory, name, loras=True)).demand
                 async for _ in tokens_of(self._placement, demand, _NO_TOKENS):
                     self.waiting.pop(str(name), None)
             except EXPECTED as error:

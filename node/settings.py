@@ -9,16 +9,24 @@ STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 @dataclass(frozen=True)
+class ModelSettings:
+    models: Sequence[str] = ()
+    models_dirs: Sequence[Path] = ()
+    loras: Sequence[str] = ()
+    trusted: Sequence[str] = ()
+    chat_template: Path | None = None
+    offline: bool = False
+
+
+@dataclass(frozen=True)
 class Settings:
     state_dir: Path
     name: str | None
-    models: Sequence[str]
-    models_dirs: Sequence[Path]
+    models: ModelSettings
     memory: str | None
     threads: int | None
     context: int | None
     spread: bool
-    offline: bool
     api_port: int | None
     no_api: bool
     peer_port: int | None

@@ -8,6 +8,8 @@ class Device:
     id: str
     name: str
     memory_bytes: int
+    layers: frozenset[int] | None = None  # those whose files it has, if not all
+    can_drive: bool = True  # it has the embedding and the head
 
 
 @dataclass(frozen=True)

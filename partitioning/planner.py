@@ -17,7 +17,7 @@ def wanted_context(costs: ModelCosts, requested: int | None) -> int:
 
 
 def fits(devices: Sequence[Device], costs: ModelCosts, context: int) -> bool:
-    return dealing.fewest(costs.layer_bytes(context), _rooms(_ranked(devices), costs, context)) is not None
+    return _line_up(devices, costs, context) is not None
 
 
 def longest_context(devices: Sequence[Device], costs: ModelCosts, limit: int) -> int | None:
@@ -37,11 +37,9 @@ def choose_context(devices: Sequence[Device], costs: ModelCosts, requested: int 
 
 def make_plan(plan_id: str, devices: Sequence[Device], costs: ModelCosts, context: int, *, spread: bool) -> Plan | None:
     """The fewest devices that hold the model, or with `spread` as many as can take a layer. None if it does not fit."""
-    ranked = _ranked(devices)
-    layer_bytes, rooms = costs.layer_bytes(context), _rooms(ranked, costs, context)
-    needed = dealing.fewest(layer_bytes, rooms)
-    if needed is None:
+    if (line_up := _line_up(devices, costs, context)) is None:
         return None
+    (ranked, rooms, needed), layer_bytes = line_up, costs.layer_bytes(context)
     wider = [list(range(count)) for count in range(len(ranked), len(needed), -1)] if spread else []
     chosen, ranges = next(
         (indexes, ranges)
@@ -53,7 +51,8 @@ def make_plan(plan_id: str, devices: Sequence[Device], costs: ModelCosts, contex
     token_bytes = [sum(costs.layers[layer].kv_bytes_per_token for layer in layers) for layers in ranges]
     # More KV lets long conversations run side by side. It leaves most of what is spare to other models.
     spare_tokens = min(
-        (rooms[index] - load) // 4 // max(size, 1) for index, load, size in zip(chosen, loads, token_bytes, strict=True)
+        (rooms[index].size_bytes - load) // 4 // max(size, 1)
+        for index, load, size in zip(chosen, loads, token_bytes, strict=True)
     )
     one_context = costs.pool_tokens(context)
     extra_tokens = min(spare_tokens // costs.page_tokens * costs.page_tokens, (MOST_CONTEXTS_POOLED - 1) * one_context)
@@ -71,12 +70,22 @@ def make_plan(plan_id: str, devices: Sequence[Device], costs: ModelCosts, contex
     return Plan(plan_id, stages, context, one_context + extra_tokens, _reason(stages, left_out, costs, spread))
 
 
-def _ranked(devices: Sequence[Device]) -> list[Device]:
-    return sorted(devices, key=lambda device: (-device.memory_bytes, device.id))
-
-
-def _rooms(ranked: Sequence[Device], costs: ModelCosts, context: int) -> list[int]:
-    return [device.memory_bytes - costs.fixed_bytes(context, driver=index == 0) for index, device in enumerate(ranked)]
+def _line_up(
+    devices: Sequence[Device], costs: ModelCosts, context: int
+) -> tuple[list[Device], list[dealing.Room], list[int]] | None:
+    """The devices with the driver first, their rooms, and the fewest of them that hold the model."""
+    by_memory = sorted(devices, key=lambda device: (-device.memory_bytes, device.id))
+    for driver in (device for device in by_memory if device.can_drive):
+        others = sorted((d for d in by_memory if d is not driver), key=lambda d: min(d.layers or (), default=0))
+        ranked = [driver, *others]
+        rooms = [
+            dealing.Room(d.memory_bytes - costs.fixed_bytes(context, driver=d is driver), d.layers) for d in ranked
+        ]
+        if needed := dealing.fewest(costs.layer_bytes(context), rooms):
+            return ranked, rooms, needed
+        if all(device.layers is None for device in devices):
+            break  # a smaller driver can help only by the layers that it holds
+    return None
 
 
 def _reason(stages: Sequence[Stage], left_out: Sequence[Device], costs: ModelCosts, spread: bool) -> str:
@@ -84,7 +93,9 @@ def _reason(stages: Sequence[Stage], left_out: Sequence[Device], costs: ModelCos
         return "spread over all nodes on request"
     if spread:
         why = (
-            "there are more nodes than layers" if len(stages) == len(costs.layers) else "too little memory for a layer"
+            "there are more nodes than layers"
+            if len(stages) == len(costs.layers)
+            else "too little memory for a layer, or not its files"
         )
         return f"spread on request, without {', '.join(device.name for device in left_out)}: {why}"
     reason = "fits on one node" if len(stages) == 1 else f"needs {len(stages)} nodes"

@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from download.library import Library, cache_root
+from download.folder import Folder
+from download.library import Library
 from download.names import ModelName
 from inference.text.opening import open_tokenizer
 from node.resources import default_threads
@@ -137,12 +138,11 @@ def main() -> None:
             serving("Hearth", options.model, [*ours, *threads, "--context", 2048], "--api-port") as hearth,
             serving("llama.cpp", options.model, [*theirs, *threads, "--ctx-size", 2048], "--port") as llama,
         ):
-            folder = Library(cache_root(), {}).find(ModelName.parse(options.model))
-            assert folder, "the node has just loaded it"
+            folder = Folder(Library().find(ModelName.parse(options.model))[0].path)
             print(f"{options.model} against {options.gguf.name}, {options.threads} threads of {cpu_name()}")
             measure(
                 [hearth, llama],
-                open_tokenizer(folder, name=folder.path.name).encode(" ".join(TEXT.read_text().split())),
+                open_tokenizer(folder, name=options.model).encode(" ".join(TEXT.read_text().split())),
                 options.rounds,
             )
 

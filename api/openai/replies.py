@@ -16,6 +16,7 @@ class Reply:
 
     def __init__(self, started: Started) -> None:
         self._prompt_tokens = started.prompt_tokens
+        self._warning = {"warning": started.warning} if started.warning else {}
         self._head = {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
@@ -23,7 +24,11 @@ class Reply:
         }
 
     def whole(self, text: str, finished: Finished) -> Json:
-        return self._wrap(self.whole_object, self._whole_text(text), finished) | {"usage": self._usage(finished)}
+        return (
+            self._wrap(self.whole_object, self._whole_text(text), finished)
+            | {"usage": self._usage(finished)}
+            | self._warning
+        )
 
     def first_chunks(self) -> list[Json]:
         return []
@@ -55,7 +60,7 @@ class ChatReply(Reply):
 
     def first_chunks(self) -> list[Json]:
         """The role is sent once: clients concatenate repeats."""
-        return [self._wrap(self.chunk_object, {"delta": {"role": "assistant", "content": ""}}, None)]
+        return [self._wrap(self.chunk_object, {"delta": {"role": "assistant", "content": ""}}, None) | self._warning]
 
     def _whole_text(self, text: str) -> Json:
         return {"message": {"role": "assistant", "content": text}}

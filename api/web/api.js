@@ -29,7 +29,7 @@ export async function get(path) {
   return (await request(path)).json();
 }
 
-export async function* answer(body, signal) {
+export async function* answer(body, signal, warn) {
   const options = { method: "POST", body: JSON.stringify({ ...body, stream: true }), signal };
   const reader = (await request("/v1/chat/completions", options)).body.getReader();
   const decoder = new TextDecoder();
@@ -41,6 +41,7 @@ export async function* answer(body, signal) {
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.warning) warn(chunk.warning);
       yield chunk.choices[0].delta.content ?? "";
     }
   }

@@ -29,7 +29,7 @@ async function send(content) {
   setRunning(new AbortController());
   try {
     const body = { model: $("model").value, messages: [...conversation, question], temperature: TEMPERATURE };
-    for await (const piece of answer(body, running.signal)) {
+    for await (const piece of answer(body, running.signal, showError)) {
       const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
       reply.append(piece);
       if (following) log.scrollTop = log.scrollHeight;

@@ -20,24 +20,44 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "commit", "fingerprint", "precision")
+    __slots__ = ("name", "source", "fingerprint", "precision", "digests", "adapters")
     NAME_FIELD_NUMBER: _ClassVar[int]
-    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     name: str
-    commit: str
+    source: str
     fingerprint: str
     precision: str
-    def __init__(self, name: _Optional[str] = ..., commit: _Optional[str] = ..., fingerprint: _Optional[str] = ..., precision: _Optional[str] = ...) -> None: ...
+    digests: _containers.RepeatedScalarFieldContainer[str]
+    adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., fingerprint: _Optional[str] = ..., precision: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ...) -> None: ...
+
+class Adapter(_message.Message):
+    __slots__ = ("name", "source", "fingerprint", "layer_bytes", "driver_bytes")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    LAYER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DRIVER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    source: str
+    fingerprint: str
+    layer_bytes: int
+    driver_bytes: int
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., fingerprint: _Optional[str] = ..., layer_bytes: _Optional[int] = ..., driver_bytes: _Optional[int] = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("held", "obstacle")
-    HELD_FIELD_NUMBER: _ClassVar[int]
-    OBSTACLE_FIELD_NUMBER: _ClassVar[int]
-    held: bool
-    obstacle: str
-    def __init__(self, held: _Optional[bool] = ..., obstacle: _Optional[str] = ...) -> None: ...
+    __slots__ = ("digests", "may_fetch", "note")
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    MAY_FETCH_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    digests: _containers.RepeatedScalarFieldContainer[str]
+    may_fetch: bool
+    note: str
+    def __init__(self, digests: _Optional[_Iterable[str]] = ..., may_fetch: _Optional[bool] = ..., note: _Optional[str] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("node_id", "node_name", "first_layer", "end_layer", "memory_bytes")
@@ -135,20 +155,22 @@ class Sampling(_message.Message):
     def __init__(self, seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ...) -> None: ...
 
 class TokenRequest(_message.Message):
-    __slots__ = ("plan_id", "tokens", "prompt_length", "max_length", "end_tokens", "sampling")
+    __slots__ = ("plan_id", "tokens", "prompt_length", "max_length", "end_tokens", "sampling", "adapter")
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
     END_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     plan_id: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
     max_length: int
     end_tokens: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
-    def __init__(self, plan_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+    adapter: str
+    def __init__(self, plan_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "finish")

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from api.errors import Failure
-from node.cli import chat, demo, pairing, start, status
+from node.cli import chat, demo, models, pairing, start, status
 from node.terminal import plain
 
 app = typer.Typer(
@@ -17,7 +17,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (start.start, demo.demo, chat.chat, status.status, pairing.invite, pairing.join):
+for command in (
+    start.start,
+    demo.demo,
+    chat.chat,
+    status.status,
+    models.models,
+    models.check,
+    pairing.invite,
+    pairing.join,
+):
     app.command()(command)
 
 

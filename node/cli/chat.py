@@ -13,7 +13,7 @@ from api.errors import Failure, Kind
 from node.cli.children import child_node
 from node.cli.client import Client, Json
 from node.cli.options import DEFAULT_STATE_DIR, OfflineOption, StateDirOption, as_failures, option
-from node.settings import STARTER_MODEL
+from node.settings import STARTER_MODEL, ModelSettings
 from node.terminal import plain, say
 
 _TEMPERATURE = 0.6  # the API's own default, 1, makes small models ramble
@@ -45,13 +45,17 @@ def _node(state_dir: Path, model: str | None, offline: bool) -> Iterator[tuple[C
     if client := Client.find(state_dir):
         yield client, model
         return
-    from node.named_models import named_models
+    from node.models.options import ModelOptions
 
     with as_failures():
-        names, library = named_models([model] if model else [])
-    arguments = ["--no-api", *(["--offline"] * offline), *(["--model", model] if model and library.named else [])]
+        options = ModelOptions.of(ModelSettings([model] if model else []))
+    arguments = [
+        "--no-api",
+        *(["--offline"] * offline),
+        *(["--model", model] if model and options.library.named else []),
+    ]
     with tempfile.TemporaryDirectory(prefix="hearth-chat-") as folder, child_node(Path(folder), arguments) as client:
-        yield client, str(names[0]) if names else None
+        yield client, str(options.preload[0]) if model else None
 
 
 def _converse(client: Client, model: str | None) -> None:
@@ -85,6 +89,8 @@ def _answer(client: Client, model: str | None, messages: list[Json]) -> tuple[st
         "/v1/chat/completions", {"model": model, "messages": messages, "temperature": _TEMPERATURE}
     ):
         model, piece = chunk["model"], chunk["choices"][0]["delta"].get("content", "")
+        if "warning" in chunk and len(messages) == 1:
+            _note(chunk["warning"])
         say(piece, end="")
         text += piece
     say()

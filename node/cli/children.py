@@ -13,7 +13,17 @@ from node.lifeline import python_module
 
 _STOP_S = 15
 # The user's other HEARTH_ variables describe their own node, and would pull these into its cluster or onto its ports.
-_INHERITED = ("HEARTH_CACHE_DIR", "HEARTH_ISA", "HEARTH_MEMORY", "HEARTH_THREADS", "HEARTH_CONTEXT")
+_INHERITED = (
+    "HEARTH_CACHE_DIR",
+    "HEARTH_ISA",
+    "HEARTH_MEMORY",
+    "HEARTH_THREADS",
+    "HEARTH_CONTEXT",
+    "HEARTH_MODELS_DIR",
+    "HEARTH_LORA",
+    "HEARTH_CHAT_TEMPLATE",
+    "HEARTH_TRUST_REMOTE_CODE",
+)
 
 
 @contextmanager

@@ -10,11 +10,10 @@ import webbrowser
 from contextlib import ExitStack, suppress
 from typing import Annotated
 
-from api.errors import Failure, Kind
 from node.cli.children import child_node
 from node.cli.client import Client, Json
 from node.cli.options import DEFAULT_STATE_DIR, OfflineOption, StateDirOption, as_failures, option
-from node.settings import STARTER_MODEL
+from node.settings import STARTER_MODEL, ModelSettings
 from node.terminal import log_to_terminal, members_line, model_lines, say
 
 
@@ -42,7 +41,7 @@ def demo(
         peers: list[str] = []
         clients = []
         for number in range(nodes, 0, -1):  # the last to start has the page, and meets all the others at once
-            page = ["--model", name, *([] if api_port is None else ["--api-port", str(api_port)])]
+            page = [] if api_port is None else ["--api-port", str(api_port)]
             arguments = [
                 *shared,
                 *folders,
@@ -55,7 +54,7 @@ def demo(
             clients.append(client)
             about = client.call("/control/about")
             peers += ["--peer", about["peers"][0]]
-        cluster = _when_ready(clients, name)
+        cluster = _load(clients, name)
         say("\n".join([members_line(cluster), *model_lines(cluster)]))
         say(f"Chat:    {about['urls'][0]}\nAPI:     {about['urls'][0]}/v1\nCtrl-C stops the demo.")
         if sys.stdout.isatty() and _has_desktop():
@@ -68,27 +67,25 @@ def _fetch(model: str, offline: bool) -> tuple[str, list[str]]:
     """Download once, here, where the progress bar is seen. Returns the model's name and the options that find it."""
     import asyncio
 
-    from node.catalog import Catalog
-    from node.named_models import hub_is_off, named_models
+    from node.models.catalog import Catalog
+    from node.models.files import Files
+    from node.models.options import ModelOptions
 
     log_to_terminal(logging.INFO)
     with as_failures():
-        (name,), library = named_models([model])
-        asyncio.run(Catalog(library, offline or hub_is_off(), fetch_for_peers=False).open(name))
-    return str(name), [f"--models-dir={folder.parent}" for folder in library.named.values()]
+        options = ModelOptions.of(ModelSettings([model], offline=offline))
+        asyncio.run(Catalog(options, Files(options)).open(options.preload[0]))
+    return str(options.preload[0]), [f"--models-dir={folder}" for folder in options.library.named.values()]
 
 
-def _when_ready(clients: list[Client], name: str) -> Json:
+def _load(clients: list[Client], name: str) -> Json:
+    """Only once every node knows every other, or the model would be spread over some of them."""
+    while any(len(client.call("/cluster")["nodes"]) < len(clients) for client in clients):  # fails if one has died
+        time.sleep(0.1)
     say(f"Loading {name}. The first time, its kernels are compiled for this CPU as well...")
-    while True:
-        *_, cluster = (client.call("/cluster") for client in clients)  # which fails if any node has died
-        model = next((model for model in cluster["models"] if model["id"] == name), None)
-        if model and len(cluster["nodes"]) == len(clients):
-            if model["state"] == "failed":
-                raise Failure(Kind.UNAVAILABLE, model["reason"])
-            if model["state"] == "ready":
-                return cluster
-        time.sleep(0.2)
+    for _ in clients[-1].stream("/v1/completions", {"model": name, "prompt": [0], "max_tokens": 1}):
+        pass
+    return clients[-1].call("/cluster")
 
 
 def _has_desktop() -> bool:

@@ -26,6 +26,32 @@ InterfaceOption = Annotated[
         "--interface", "Use only this interface; `lo` keeps everything on this machine. Repeatable.", metavar="NAME"
     ),
 ]
+ModelOption = Annotated[
+    list[str] | None,
+    option("--model", "Load at start: a Hub id, an alias or a folder, with optional :q4. Repeatable.", metavar="M"),
+]
+ModelsDirOption = Annotated[
+    list[Path] | None, option("--models-dir", "Also look for models in this folder. Repeatable.", metavar="DIR")
+]
+LoraOption = Annotated[
+    list[str] | None, option("--lora", "Serve an adapter under a name. Repeatable.", metavar="NAME=REPO_OR_DIR")
+]
+ChatTemplateOption = Annotated[
+    Path | None, option("--chat-template", "A Jinja template to use for every model.", metavar="FILE")
+]
+TrustOption = Annotated[
+    list[str] | None, option("--trust-remote-code", "Let this model's own tokenizer code run. Repeatable.", metavar="M")
+]
+ContextOption = Annotated[
+    int | None,
+    option("--context", "Tokens a conversation. Default: the model's, up to 32768.", min=2, max=2**31, metavar="N"),
+]
+MemoryOption = Annotated[
+    str | None,
+    option(
+        "--memory", "For weights, cache and working space: 8GB, or 90%. Default: 80% of what is free.", metavar="SIZE"
+    ),
+]
 
 
 @contextmanager

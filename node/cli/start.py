@@ -1,45 +1,37 @@
 """`node start`."""
 
 import logging
-from pathlib import Path
 from typing import Annotated
 
 from api.errors import Failure, Kind
-from node.cli.options import DEFAULT_STATE_DIR, InterfaceOption, OfflineOption, StateDirOption, as_failures, option
-from node.settings import Settings
+from node.cli import options
+from node.cli.options import as_failures, option
+from node.settings import ModelSettings, Settings
 from node.terminal import log_to_terminal
 
 _PORT = {"min": 0, "max": 65535, "metavar": "PORT"}
 
 
 def start(
-    model: Annotated[
-        list[str] | None,
-        option("--model", "Load at start: a Hub id or a folder, with optional :q4. Repeatable.", metavar="M"),
-    ] = None,
-    models_dir: Annotated[
-        list[Path] | None, option("--models-dir", "Also look for models in this folder. Repeatable.", metavar="DIR")
-    ] = None,
+    model: options.ModelOption = None,
+    models_dir: options.ModelsDirOption = None,
+    lora: options.LoraOption = None,
+    chat_template: options.ChatTemplateOption = None,
+    trust_remote_code: options.TrustOption = None,
     name: Annotated[str | None, option("--name", "This node's name. Default: the host name.")] = None,
-    state_dir: StateDirOption = DEFAULT_STATE_DIR,
-    memory: Annotated[
-        str | None,
-        option("--memory", "For weights, cache and working space: 8GB, or 90%. Default: 80% of what is free."),
-    ] = None,
+    state_dir: options.StateDirOption = options.DEFAULT_STATE_DIR,
+    memory: options.MemoryOption = None,
     threads: Annotated[
         int | None, option("--threads", "Default: one for each core.", min=1, max=1024, metavar="N")
     ] = None,
     backend: Annotated[str, option("--backend", "auto or cpu.")] = "auto",
-    context: Annotated[
-        int | None,
-        option("--context", "Tokens a conversation. Default: the model's, up to 32768.", min=2, max=2**31, metavar="N"),
-    ] = None,
+    context: options.ContextOption = None,
     spread: Annotated[bool, option("--spread", "Use every node, not the fewest that fit.")] = False,
-    offline: OfflineOption = False,
+    offline: options.OfflineOption = False,
     api_port: Annotated[int | None, option("--api-port", "Default: 8415, or the next that is free.", **_PORT)] = None,
     no_api: Annotated[bool, option("--no-api", "Lend memory and compute, and serve no HTTP.")] = False,
     peer_port: Annotated[int | None, option("--peer-port", "Default: 8416, or the next that is free.", **_PORT)] = None,
-    interface: InterfaceOption = None,
+    interface: options.InterfaceOption = None,
     peer: Annotated[
         list[str] | None,
         option("--peer", "Another node; one is enough to learn the rest. Repeatable.", metavar="HOST:PORT"),
@@ -79,13 +71,13 @@ def start(
     settings = Settings(
         state_dir=state_dir,
         name=name,
-        models=model or (),
-        models_dirs=models_dir or (),
+        models=ModelSettings(
+            model or (), models_dir or (), lora or (), trust_remote_code or (), chat_template, offline
+        ),
         memory=memory,
         threads=threads,
         context=context,
         spread=spread,
-        offline=offline,
         api_port=api_port,
         no_api=no_api,
         peer_port=peer_port,

@@ -17,6 +17,12 @@ class Demand:
     costs: ModelCosts
     lighter: Mapping[str, ModelCosts]  # the same model at lower precisions, by name
 
+    def costs_with_adapters(self) -> ModelCosts:
+        adapters, costs = self.model.adapters, self.costs
+        more_bytes = sum(adapter.layer_bytes for adapter in adapters)
+        layers = tuple(replace(layer, weight_bytes=layer.weight_bytes + more_bytes) for layer in costs.layers)
+        return replace(costs, layers=layers, driver_bytes=costs.driver_bytes + sum(a.driver_bytes for a in adapters))
+
 
 @dataclass(frozen=True)
 class Adopt:
@@ -34,23 +40,21 @@ def decide(
     plan_id: str, demand: Demand, wishes: Wishes, survey: Survey, holdings: Mapping[Node, Holding]
 ) -> Adopt | Deploy:
     """Raises BUSY where waiting will help."""
-    model, costs = demand.model, demand.costs
-    able = [node for node, holding in holdings.items() if not holding.obstacle]
-    holders = [node for node in able if holdings[node].held]
+    model, costs = demand.model, demand.costs_with_adapters()
+    able, holders = _devices(holdings, fetching=True), _devices(holdings, fetching=False)
     current = [deployment for deployment in survey.running() if deployment.blueprint.model.key == model.key]
     for deployment in current:
         old = deployment.blueprint
         if wishes.context is None or old.plan.context >= wanted_context(costs, wishes.context):
-            both = Wishes(old.wishes.context or wishes.context, old.wishes.spread or wishes.spread)
-            # A working model is not taken down for a download, unless its owner asked for every node.
-            return _adopt_or_improve(
-                plan_id, deployment, demand, both, survey.free_memory(able if both.spread else holders, [deployment])
-            )
+            wishes = Wishes(old.wishes.context or wishes.context, old.wishes.spread or wishes.spread)
+            if not old.model.lacks(model):
+                # A working model is not taken down for a download, unless its owner asked for every node.
+                devices = survey.free_memory(able if wishes.spread else holders, [deployment])
+                return _adopt_or_improve(plan_id, deployment, demand, wishes, devices)
 
-    whole = [Device(node.id, node.name, node.memory_bytes) for node in able]
-    context = choose_context(whole, costs, wishes.context)
+    context = choose_context(able, costs, wishes.context)
     if context is None:
-        numbers = explain_refusal(whole, costs, wishes.context, demand.lighter)
+        numbers = explain_refusal(able, costs, wishes.context, demand.lighter)
         raise Failure(Kind.DOES_NOT_FIT, f"{model.name} does not fit. {numbers}", "model")
 
     idle = [d for d in reversed(survey.running()) if d.idle and d not in current]  # least recently used first
@@ -73,7 +77,7 @@ def _adopt_or_improve(
     plan_id: str, deployment: Deployment, demand: Demand, wishes: Wishes, devices: Sequence[Device]
 ) -> Adopt | Deploy:
     """Nodes that joined since may restore a shortened context, or take their share of a spread."""
-    old, costs = deployment.blueprint, demand.costs
+    old, costs = deployment.blueprint, demand.costs_with_adapters()
     context = choose_context(devices, costs, wishes.context)
     plan = make_plan(plan_id, devices, costs, context, spread=wishes.spread) if context else None
     if plan is None:
@@ -83,6 +87,17 @@ def _adopt_or_improve(
     if deployment.idle and (longer or wider):
         return Deploy(Blueprint(demand.model, _explained(plan, costs, wishes), wishes), [deployment])
     return Adopt(old, final=not (longer or wider))
+
+
+def _devices(holdings: Mapping[Node, Holding], fetching: bool) -> list[Device]:
+    devices = []
+    for node, holding in holdings.items():
+        layers = frozenset(index for index, digest in enumerate(holding.digests[:-1]) if digest)
+        if (fetching and holding.may_fetch) or (layers and all(holding.digests)):
+            devices.append(Device(node.id, node.name, node.memory_bytes))
+        elif layers:
+            devices.append(Device(node.id, node.name, node.memory_bytes, layers, can_drive=bool(holding.digests[-1])))
+    return devices
 
 
 def _has_room(plan: Plan, devices: Sequence[Device]) -> bool:

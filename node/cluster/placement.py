@@ -4,15 +4,17 @@ import asyncio
 import random
 from collections import defaultdict
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 
 from api.errors import Failure, Kind
 from node.cluster.decision import Adopt, Demand, Deploy, decide
 from node.cluster.peer import Directory, Peer
-from node.cluster.survey import Survey
-from node.cluster.values import Blueprint, Holding, Model, Node, State, Wishes
+from node.cluster.survey import Survey, holdings_of
+from node.cluster.values import Blueprint, Model, Node, State, Wishes
 
 WAIT_FOR_MEMORY_S = 120
 _RETRY_S = 0.5
+_ADAPTERS_KEPT = 16
 
 
 class Placement:
@@ -24,7 +26,8 @@ class Placement:
 
     def is_settled(self, model: Model) -> bool:
         """Whether the model's last plan stands, with no need to ask around."""
-        return self._settled_among.get(model.key) == set(self._directory.nodes())
+        same_nodes = self._settled_among.get(model.key) == set(self._directory.nodes())
+        return same_nodes and not self._latest[model.key].model.lacks(model)
 
     def doubt(self, blueprint: Blueprint) -> None:
         if self._latest.get(blueprint.model.key) == blueprint:
@@ -36,24 +39,27 @@ class Placement:
         deadline = loop.time() + WAIT_FOR_MEMORY_S
         async with self._locks[key]:
             while not self.is_settled(demand.model):
-                nodes = set(self._directory.nodes())
+                survey = await Survey.take(self._directory)
                 try:
-                    adopted = await self._attempt(demand)
+                    adopted = await self._attempt(demand, survey)
                 except Failure as failure:
                     if failure.kind not in (Kind.BUSY, Kind.PLAN_LOST) or loop.time() > deadline:
                         raise
                     await asyncio.sleep(_RETRY_S * (0.5 + self._rng.random()))  # so that rivals fall out of step
                     continue
                 self._latest[key] = adopted.blueprint
-                self._settled_among[key] = nodes if adopted.final else set()
+                # A node that was too slow for this survey is asked again with the next request.
+                self._settled_among[key] = set(survey.statuses) if adopted.final else set()
                 break
             return self._latest[key]
 
-    async def _attempt(self, demand: Demand) -> Adopt:
-        survey = await Survey.take(self._directory)
-        answers = await asyncio.gather(*(self._inspect(node, demand.model) for node in survey.statuses))
-        holdings = dict(zip(survey.statuses, answers, strict=True))
-        obstacles = {node: holding.obstacle for node, holding in holdings.items() if holding.obstacle}
+    async def _attempt(self, demand: Demand, survey: Survey) -> Adopt:
+        for deployment in survey.running():  # a plan for a new adapter keeps those in use
+            if deployment.blueprint.model.key == demand.model.key:
+                adapters = demand.model.adapters + demand.model.lacks(deployment.blueprint.model)[:_ADAPTERS_KEPT]
+                demand = replace(demand, model=replace(demand.model, adapters=adapters))
+        holdings = await holdings_of(self._directory, survey.statuses, demand.model)
+        obstacles = {node: holding.note for node, holding in holdings.items() if holding.note and not holding.may_fetch}
         try:
             decision = decide(f"{self._rng.getrandbits(64):016x}", demand, self._wishes, survey, holdings)
         except Failure as refusal:
@@ -66,16 +72,10 @@ class Placement:
         await self._deploy(Deploy(decision.blueprint, [*failed, *decision.retire]))
         return Adopt(decision.blueprint, final=True)
 
-    async def _inspect(self, node: Node, model: Model) -> Holding:
-        try:
-            return await self._directory.peer(node.id, node.name).inspect(model)
-        except Failure as failure:
-            return Holding(held=False, obstacle=failure.message)
-
     def _with_absentees(self, refusal: Failure, model: Model, survey: Survey, obstacles: dict[Node, str]) -> Failure:
         if refusal.kind is not Kind.DOES_NOT_FIT:
             return refusal
-        message = refusal.message + "".join(f" {node.name} cannot help: {why}" for node, why in obstacles.items())
+        message = refusal.message + "".join(f" On {node.name}: {why}" for node, why in obstacles.items())
         present = {node.id for node in survey.statuses}
         stages = self._latest[model.key].plan.stages if model.key in self._latest else ()
         if lost := [stage.node_name for stage in stages if stage.node_id not in present]:

@@ -1,12 +1,12 @@
 """The state of the cluster at one moment. Nobody keeps it: it is asked of every node when it is needed."""
 
 import asyncio
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from api.errors import Failure
 from node.cluster.peer import Directory
-from node.cluster.values import Deployment, Node, State, Status
+from node.cluster.values import Deployment, Holding, Model, Node, State, Status
 from partitioning.plan import Device
 
 
@@ -33,11 +33,21 @@ class Survey:
     def running(self) -> list[Deployment]:
         return [deployment for deployment in self.deployments() if deployment.state is not State.FAILED]
 
-    def free_memory(self, nodes: Collection[Node], without: Collection[Deployment]) -> list[Device]:
-        """What each node would have free once the deployments in `without` were gone."""
+    def free_memory(self, devices: Sequence[Device], without: Collection[Deployment]) -> list[Device]:
+        """The devices with what they would have free once the deployments in `without` were gone."""
         gone = {deployment.blueprint.plan.id for deployment in without}
+        leased = {
+            node.id: sum(size for plan_id, size in status.leased_bytes.items() if plan_id not in gone)
+            for node, status in self.statuses.items()
+        }
+        return [replace(device, memory_bytes=device.memory_bytes - leased[device.id]) for device in devices]
 
-        def leased_bytes(node: Node) -> int:
-            return sum(size for plan_id, size in self.statuses[node].leased_bytes.items() if plan_id not in gone)
 
-        return [Device(node.id, node.name, node.memory_bytes - leased_bytes(node)) for node in nodes]
+async def holdings_of(directory: Directory, nodes: Collection[Node], model: Model) -> dict[Node, Holding]:
+    async def ask(node: Node) -> Holding:
+        try:
+            return await directory.peer(node.id, node.name).inspect(model)
+        except Failure as failure:
+            return Holding(note=failure.message)
+
+    return dict(zip(nodes, await asyncio.gather(*map(ask, nodes)), strict=True))

@@ -19,22 +19,39 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    name: str  # of its repo or folder
+    source: str
+    fingerprint: str
+    layer_bytes: int  # in the layer where it is largest
+    driver_bytes: int
+
+
+@dataclass(frozen=True)
 class Model:
     name: str  # as it was asked for
-    commit: str  # empty where it is not from the Hub
+    source: str  # repo@commit; empty where it is not known to be from the Hub
     fingerprint: str
     precision: Precision
+    digests: tuple[str, ...]  # one for each layer, then one for the driver's tensors; empty where unknown
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def key(self) -> tuple[str, Precision]:
-        """Equal for two names of the same thing."""
+        """Equal for two names of the same weights, whichever adapters go with them."""
         return self.fingerprint, self.precision
+
+    def lacks(self, other: "Model") -> tuple[Adapter, ...]:
+        """The adapters of `other` that this one does not have."""
+        own = {adapter.fingerprint for adapter in self.adapters}
+        return tuple(adapter for adapter in other.adapters if adapter.fingerprint not in own)
 
 
 @dataclass(frozen=True)
 class Holding:
-    held: bool
-    obstacle: str = ""  # why the node cannot run the model; empty if it holds it or may fetch it
+    digests: tuple[str, ...] = ()  # as in `Model`; empty where the node lacks the files
+    may_fetch: bool = False
+    note: str = ""  # what it lacks, in words
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from inference.request import Finish, Sampling, Token, TokenRequest
 from inference.spec import Precision
 from inference.step import Segment, StateAction, StateOp, Step, Tensor
 from networking.wire import cluster_pb2 as wire
-from node.cluster.values import Blueprint, Deployment, Hop, Model, State, Status, Wishes
+from node.cluster.values import Adapter, Blueprint, Deployment, Hop, Model, State, Status, Wishes
 from partitioning.plan import Plan, Stage
 
 FAILURE_KEY = "failure-bin"
@@ -23,11 +23,20 @@ def read_failure(message: wire.Failure) -> Failure:
 
 
 def write_model(model: Model) -> wire.Model:
-    return wire.Model(**vars(model))
+    return wire.Model(
+        name=model.name,
+        source=model.source,
+        fingerprint=model.fingerprint,
+        precision=model.precision,
+        digests=model.digests,
+        adapters=[wire.Adapter(**vars(adapter)) for adapter in model.adapters],
+    )
 
 
 def read_model(message: wire.Model) -> Model:
-    return Model(message.name, message.commit, message.fingerprint, Precision(message.precision))
+    adapters = tuple(Adapter(a.name, a.source, a.fingerprint, a.layer_bytes, a.driver_bytes) for a in message.adapters)
+    precision = Precision(message.precision)
+    return Model(message.name, message.source, message.fingerprint, precision, tuple(message.digests), adapters)
 
 
 def write_blueprint(blueprint: Blueprint) -> wire.Blueprint:
@@ -95,6 +104,7 @@ def write_request(plan_id: str, request: TokenRequest) -> wire.TokenRequest:
         prompt_length=request.prompt_length,
         max_length=request.max_length,
         end_tokens=request.end_tokens,
+        adapter=request.adapter,
         sampling=wire.Sampling(**vars(request.sampling)),
     )
 
@@ -102,7 +112,12 @@ def write_request(plan_id: str, request: TokenRequest) -> wire.TokenRequest:
 def read_request(message: wire.TokenRequest) -> TokenRequest:
     sampling = Sampling(**{field.name: getattr(message.sampling, field.name) for field in fields(Sampling)})
     return TokenRequest(
-        tuple(message.tokens), message.prompt_length, message.max_length, frozenset(message.end_tokens), sampling
+        tuple(message.tokens),
+        message.prompt_length,
+        message.max_length,
+        frozenset(message.end_tokens),
+        sampling,
+        message.adapter,
     )
 
 

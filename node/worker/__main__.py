@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 
 from download.folder import Folder
+from inference.adapters.lora import read_lora
 from inference.backends.choice import make_backend
 from inference.checkpoints.reader import read_checkpoint
 from inference.sampling import sample
@@ -21,8 +22,11 @@ class Engine:
 
     def carry_out(self, order: Order) -> object:
         if isinstance(order, Load):
-            checkpoint = read_checkpoint(Folder(order.folder))
-            self._shard = Shard(make_backend(order.precision, order.threads), checkpoint, order.layers, order.kv_tokens)
+            checkpoint = read_checkpoint(Folder(order.folder), allow_missing_shards=True)
+            adapters = [read_lora(Folder(path)) for path in order.adapters]
+            self._shard = Shard(
+                make_backend(order.precision, order.threads), checkpoint, order.layers, order.kv_tokens, adapters
+            )
             return None
         if isinstance(order, Sample):
             return [sample(row, draw) for row, draw in zip(self._shard.logits(order.step), order.draws, strict=True)]

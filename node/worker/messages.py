@@ -16,6 +16,7 @@ LENGTH_BYTES = 8
 @dataclass(frozen=True)
 class Load:
     folder: Path
+    adapters: Sequence[Path]
     precision: Precision
     layers: range
     kv_tokens: int

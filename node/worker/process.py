@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 from api.errors import Failure, Kind
 from inference.request import Draw
 from inference.step import Step
-from node.catalog import Catalog
 from node.cluster.values import Holding, Model
 from node.lifeline import python_module
+from node.models.holdings import Holdings
 from node.worker.messages import LENGTH_BYTES, Failed, Load, Order, Sample, frame
 
 # NumPy's own thread pool would only compete with the kernels'.
@@ -57,15 +57,15 @@ class WorkerProcess:
 
 
 class ProcessWorkshop:
-    def __init__(self, catalog: Catalog, threads: int) -> None:
-        self._catalog, self._threads = catalog, threads
+    def __init__(self, holdings: Holdings, threads: int) -> None:
+        self._holdings, self._threads = holdings, threads
 
     async def inspect(self, model: Model) -> Holding:
-        return await self._catalog.inspect(model)
+        return await self._holdings.inspect(model)
 
     @asynccontextmanager
     async def worker(self, model: Model, layers: range, kv_tokens: int) -> AsyncIterator[WorkerProcess]:
-        folder = await self._catalog.obtain(model)
+        folder, *adapters = await self._holdings.obtain(model, layers)
         ours, theirs = socket.socketpair()
         reader, writer = await asyncio.open_connection(sock=ours, limit=2**22)
         with theirs:
@@ -80,7 +80,7 @@ class ProcessWorkshop:
         try:
             worker = WorkerProcess(process, reader, writer)
             try:
-                await worker.ask(Load(folder.path, model.precision, layers, kv_tokens, self._threads))
+                await worker.ask(Load(folder, adapters, model.precision, layers, kv_tokens, self._threads))
             except Failure as failure:
                 if failure.kind.needs_new_plan:  # it died while loading, and would again
                     raise Failure(Kind.UNAVAILABLE, failure.message) from None

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.hub import stand_in_hub
 from tests.support.nodes import Lab
 
 
@@ -7,3 +8,9 @@ from tests.support.nodes import Lab
 def lab(tmp_path):
     with Lab(tmp_path) as lab:
         yield lab
+
+
+@pytest.fixture
+def hub():
+    with stand_in_hub() as hub:
+        yield hub

@@ -1,57 +1,26 @@
 """Downloads, against a stand-in Hub on loopback that counts what it is asked."""
 
-import hashlib
 import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import openai
 import pytest
 
+from tests.support.hub import COMMIT, using
 from tests.support.models import TEMPLATE
 from tests.support.nodes import wait_until_formed
 
-COMMIT = "c0ffee" + "0" * 34
 
-
-@pytest.fixture
-def hub(tiny, tmp_path):
-    tiny = shutil.copytree(tiny, tmp_path / "repo")
-    settings = json.loads((tiny / "tokenizer_config.json").read_text()) | {"chat_template": TEMPLATE}
-    (tiny / "tokenizer_config.json").write_text(json.dumps(settings))
-    (tiny / "chat_template.jinja").unlink()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            server.asked.append(f"{self.command} {self.path}")
-            repo, _, rest = self.path[1:].partition("/resolve/")
-            file = tiny / rest.partition("/")[2]
-            found = repo == "org/tiny" and file.is_file()
-            data = file.read_bytes() if found else b""
-            self.send_response(200 if found else 404)
-            if not found and not rest.endswith(".jinja"):  # that one is missed as a mirror misses it, with no code
-                codes = {"org/tiny": "EntryNotFound", "org/gated": "GatedRepo"}
-                self.send_header("X-Error-Code", codes.get(repo, "RepoNotFound"))
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.send_header("ETag", f'"{hashlib.sha1(data).hexdigest()}"')
-            self.send_header("Content-Length", str(len(data)))
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(data)
-
-        do_GET = do_CONNECT = do_HEAD
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
+@pytest.fixture(autouse=True)
+def repo(hub, tiny, tmp_path):
+    hub.repos["org/tiny"] = folder = shutil.copytree(tiny, tmp_path / "repo")
+    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "chat_template.jinja").unlink()
 
 
 def start(lab, hub, name, *options, env=None, **more):
-    variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(lab.folder / f"cache-{name}"), "HF_HUB_OFFLINE": "0"}
-    return lab.start(name, "--no-mdns", *options, env=variables | {"HF_TOKEN": "none"} | (env or {}), **more)
+    return lab.start(name, "--no-mdns", *options, env=using(hub, lab.folder / f"cache-{name}") | (env or {}), **more)
 
 
 def test_each_node_downloads_once_and_then_asks_nothing(lab, hub):

@@ -95,7 +95,7 @@ def test_a_model_of_the_command_line_follows_a_peer_that_restarts(lab, tiny):
 
 def test_a_model_that_is_not_there_shows_in_health(lab):
     attic = lab.start("attic", "--no-mdns", "--offline", "--model", "org/absent")
-    attic.printed("org/absent is not in")
+    attic.printed("org/absent is not on this machine")
     assert health(attic) == 503
 
 

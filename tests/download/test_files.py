@@ -2,7 +2,6 @@ import pytest
 
 from download.errors import BadNameError, DamagedFileError
 from download.folder import Folder
-from download.library import Library, cache_root
 from download.names import ModelName
 
 
@@ -27,31 +26,6 @@ def test_a_name_is_never_a_path(text):
         ModelName.parse(text)
 
 
-@pytest.mark.parametrize(
-    ("variable", "below"),
-    [("HF_HUB_CACHE", ""), ("HUGGINGFACE_HUB_CACHE", ""), ("HF_HOME", "hub"), ("XDG_CACHE_HOME", "huggingface/hub")],
-)
-def test_the_cache_follows_each_variable(monkeypatch, tmp_path, variable, below):
-    for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv(variable, str(tmp_path))
-    assert cache_root() == tmp_path / below
-
-
-def test_revisions_in_the_cache(tmp_path):
-    repo, library = tmp_path / "models--org--m", Library(tmp_path, {})
-    (repo / "snapshots/aaa").mkdir(parents=True)
-    assert library.commit(library.find(ModelName("org/m"))) == "aaa"
-    (repo / "snapshots/bbb").mkdir()
-    (repo / "refs").mkdir()
-    (repo / "refs/main").write_text("aaa\n")
-    assert library.commit(library.find(ModelName("org/m"))) == "aaa"
-    assert library.commit(library.find(ModelName("org/m", "bbb"))) == "bbb"
-    assert library.find(ModelName("org/m", "ccc")) is None
-    (tmp_path / "models--no#name").mkdir()
-    assert library.names() == [ModelName("org/m")]
-
-
 def test_a_folder_reads_nothing_outside_itself(tmp_path):
     (tmp_path / "marker").write_text("secret")
     (tmp_path / "model").mkdir()
@@ -63,3 +37,24 @@ def test_a_folder_reads_nothing_outside_itself(tmp_path):
 def test_json_as_windows_saves_it(tmp_path):
     (tmp_path / "config.json").write_bytes(b'\xef\xbb\xbf{\r\n"a": 1\r\n}')
     assert Folder(tmp_path).read_json("config.json") == {"a": 1}
+
+
+@pytest.mark.parametrize("form", ["link", "link with backslashes", "text", "text with backslashes"])
+def test_a_mangled_link_is_followed_and_a_dead_one_is_named(tmp_path, form):
+    snapshot, blob = tmp_path / "snapshots/abc", tmp_path / "blobs/00ff"
+    for folder in (snapshot, blob.parent):
+        folder.mkdir(parents=True)
+    target = "..\\..\\blobs\\00ff" if "backslashes" in form else "../../blobs/00ff"
+    file = snapshot / "config.json"
+    (file.symlink_to if form.startswith("link") else file.write_text)(target)
+    blob.write_text('{"a": 1}')
+    assert Folder(snapshot).read_json("config.json") == {"a": 1}
+    blob.unlink()
+    with pytest.raises(DamagedFileError, match=r"config\.json is a dead link.*rsync -aL"):
+        Folder(snapshot).read_json("config.json", optional=True)
+
+
+def test_an_lfs_pointer_is_named(tmp_path):
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n")
+    with pytest.raises(DamagedFileError, match=r"model\.safetensors is a Git LFS pointer.*git lfs pull"):
+        Folder(tmp_path).size("model.safetensors")

@@ -21,10 +21,14 @@ from node.cluster.values import Holding, Hop, Model, Node, Wishes
 from node.transport import codec
 from partitioning.plan import LayerCost, ModelCosts
 
+DIGESTS = ("d",) * 5
+
 
 def demand(name):
     """It needs 400 bytes for its weights, and 4 for each token of context."""
-    return Demand(Model(name, "", name, Precision.F32), ModelCosts((LayerCost(100, 1),) * 4, 0, 0, 0, 1024, 32), {})
+    return Demand(
+        Model(name, "", name, Precision.F32, DIGESTS), ModelCosts((LayerCost(100, 1),) * 4, 0, 0, 0, 1024, 32), {}
+    )
 
 
 class Home:
@@ -52,7 +56,7 @@ class Home:
 
     async def inspect(self, model):
         await asyncio.sleep(0.01)
-        return Holding(held=True)
+        return Holding(DIGESTS)
 
     @asynccontextmanager
     async def worker(self, model, layers, kv_tokens):
@@ -132,6 +136,20 @@ async def test_a_node_that_joins_restores_a_shortened_context_but_not_a_chosen_o
     assert [token.id async for token in tokens_of(gateway, demand("short"), longer) if token] == [100]
 
 
+async def test_a_node_that_missed_the_survey_gets_its_share_later(home, monkeypatch):
+    async def silent():
+        raise Failure(Kind.PLAN_LOST, "no answer in time")
+
+    home.add("a", 5000)
+    home.add("b", 5000)
+    with monkeypatch.context() as patch:
+        patch.setattr(home.peer("b", "b"), "status", silent)
+        await ask(gateway := home.gateway(spread=True), "m")
+    assert await home.layouts() == [("m", 1024, 1)]
+    await ask(gateway, "m")
+    assert await home.layouts() == [("m", 1024, 2)]
+
+
 async def test_a_failed_step_fails_only_its_requests(home):
     home.add("a", 3000)
     home.add("b", 3000)
@@ -146,7 +164,7 @@ async def test_a_lease_that_no_driver_takes_up_expires(home, monkeypatch):
     monkeypatch.setattr(stage, "LEASE_S", 0.05)
     home.add("a", 4500)
     decision = decide(
-        "orphan", demand("m"), Wishes(), await Survey.take(home), dict.fromkeys(home.nodes(), Holding(held=True))
+        "orphan", demand("m"), Wishes(), await Survey.take(home), dict.fromkeys(home.nodes(), Holding(DIGESTS))
     )
     await home.peer("a", "a").reserve(decision.blueprint)
     monkeypatch.undo()
@@ -158,7 +176,7 @@ async def test_a_lease_ends_when_its_driver_leaves(home, monkeypatch):
     home.add("a", 3000)
     home.add("b", 2900)
     decision = decide(
-        "orphan", demand("m"), Wishes(), await Survey.take(home), dict.fromkeys(home.nodes(), Holding(held=True))
+        "orphan", demand("m"), Wishes(), await Survey.take(home), dict.fromkeys(home.nodes(), Holding(DIGESTS))
     )
     await home.peer("b", "b").reserve(decision.blueprint)
     await asyncio.sleep(0)

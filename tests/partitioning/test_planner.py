@@ -1,5 +1,5 @@
 import re
-from itertools import combinations
+from itertools import combinations, pairwise, permutations
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -82,6 +82,30 @@ def test_the_remedies_in_a_refusal_work(cluster, costs):
         )
         if shorter := re.search(r"--context (\d+)", message):
             assert fits(cluster, costs, int(shorter[1]))
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.tuples(st.integers(1, 6), st.frozensets(st.integers(0, 5)), st.booleans()), max_size=4), st.booleans()
+)
+def test_nodes_get_only_layers_that_they_hold_and_a_plan_is_found_if_there_is_one(shapes, spread):
+    costs = ModelCosts((LayerCost(1, 0),) * 6, 0, 0, 0, 512, 32)
+    cluster = [Device(str(index), str(index), *shape) for index, shape in enumerate(shapes)]
+
+    def can_take(device, layers):
+        return (
+            len(layers) <= device.memory_bytes and set(layers) <= device.layers and (device.can_drive or layers[0] > 0)
+        )
+
+    possible = any(
+        all(map(can_take, order, (range(*edge) for edge in pairwise([0, *cuts, 6]))))
+        for count in range(1, len(cluster) + 1)
+        for order in permutations(cluster, count)
+        for cuts in combinations(range(1, 6), count - 1)
+    )
+    plan = make_plan("p", cluster, costs, 512, spread=spread)
+    assert bool(plan) == possible
+    assert not plan or all(can_take(cluster[int(stage.node_id)], stage.layers) for stage in plan.stages)
 
 
 def test_layers_follow_memory():

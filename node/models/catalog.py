@@ -1,0 +1,157 @@
+"""A gateway's side of a model: from the name in a request to a checked model, adapter and tokenizer.
+
+Everything that configs and headers can show to be wrong is found here, before any memory is taken. The network
+is used only for what is not on disk.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import PureWindowsPath
+
+from download.errors import BadNameError, NotFoundError
+from download.folder import Folder
+from download.names import ModelName
+from download.places import Copy
+from inference.adapters.lora import Lora, declared_base, is_adapter
+from inference.checkpoints.checkpoint import Checkpoint
+from inference.errors import ModelError
+from inference.text.opening import has_tokenizer
+from inference.text.tokenizer import Tokenizer
+from node.cluster.decision import Demand
+from node.models.demand import demand_for, describe_adapter, tagged_precision, with_adapters
+from node.models.files import FILE_ERRORS, Files
+from node.models.options import ModelOptions
+from node.threads import in_background
+
+
+@dataclass(frozen=True)
+class OpenModel:
+    name: ModelName  # as it was asked for
+    copy: Copy  # of the weights, which for an adapter are its base's
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer
+    end_tokens: frozenset[int]
+    demand: Demand
+    lora: Lora | None = None
+
+    @property
+    def warning(self) -> str:
+        if self.tokenizer.template_origin:
+            return ""
+        return (
+            f"{self.name} has no chat template, so chats use a plain User/Assistant form. "
+            "It is probably a base model: use its instruct version, or give one with --chat-template."
+        )
+
+
+class Catalog:
+    def __init__(self, options: ModelOptions, files: Files) -> None:
+        self._options, self._library, self._files = options, options.library, files
+
+    async def open(self, name: ModelName, *, fetch: bool = True, whole: bool = True, loras: bool = False) -> OpenModel:
+        """Unless `whole`, shards may be missing. With `loras`, the demand includes every --lora that is for it."""
+        tagged_precision(name)  # a wrong tag is refused before any download
+        return await in_background(lambda: self._open(name, fetch and not self._options.offline, whole, loras))
+
+    async def on_disk(self) -> list[Demand]:
+        """Every model here whose weights are whole and can run."""
+
+        def look() -> list[Demand]:
+            found: dict[str, Demand] = {}
+            for copy in self._library.copies():
+                if copy.repo not in found:
+                    with suppress(*FILE_ERRORS):
+                        found[copy.repo] = demand_for(ModelName(copy.repo), self._files.checkpoint(copy, True), copy)
+            return list(found.values())
+
+        return await asyncio.to_thread(look)
+
+    def _open(self, name: ModelName, fetch: bool, whole: bool, loras: bool) -> OpenModel:
+        def check(copy: Copy) -> None:
+            if is_adapter(Folder(copy.path)):
+                self._files.lora(copy)
+            else:
+                self._files.checkpoint(copy, whole)
+                self._files.tokenizer(copy)
+
+        origin = self._options.loras.get(name.repo, name)
+        copy = self._locate(origin, check, fetch)
+        if not is_adapter(Folder(copy.path)):
+            if name.repo in self._options.loras:
+                raise ModelError(f"{copy.path} is a whole model, not an adapter. Give it with --model, not --lora.")
+            return self._with_loras(self._model(name, copy, whole)) if loras else self._model(name, copy, whole)
+
+        base_name = self._base_of(copy, given=name.repo in self._options.loras)
+        base_name = replace(base_name, tag=name.tag or origin.tag or base_name.tag)
+        base_copy = self._locate(base_name, check, fetch)
+        base, lora = self._model(base_name, base_copy, whole), self._files.lora(copy)
+        lora.check_fits(base.checkpoint, base_name.repo)
+        # An adapter often brings the template that it was trained with, to a base that has none.
+        own = self._files.tokenizer(copy) if has_tokenizer(Folder(copy.path)) else base.tokenizer
+        tokenizer = own if own.template_origin else base.tokenizer
+        demand = with_adapters(base.demand, [describe_adapter(copy, lora, base.checkpoint)])
+        end_tokens = base.end_tokens | tokenizer.end_tokens
+        return replace(base, name=name, tokenizer=tokenizer, end_tokens=end_tokens, demand=demand, lora=lora)
+
+    def _model(self, name: ModelName, copy: Copy, whole: bool) -> OpenModel:
+        checkpoint, tokenizer = self._files.checkpoint(copy, whole), self._files.tokenizer(copy)
+        return OpenModel(name, copy, checkpoint, tokenizer, tokenizer.end_tokens, demand_for(name, checkpoint, copy))
+
+    def _with_loras(self, model: OpenModel) -> OpenModel:
+        demand = model.demand
+        for name in self._options.loras:
+            with suppress(*FILE_ERRORS):  # it is reported under its own name
+                adapted = self._open(ModelName(name), fetch=False, whole=False, loras=False)
+                if adapted.copy == model.copy:
+                    demand = with_adapters(demand, adapted.demand.model.adapters)
+        return replace(model, demand=demand)
+
+    def _locate(self, name: ModelName, check: Callable[[Copy], None], fetch: bool) -> Copy:
+        """The first copy that passes the check. Only absence is cured by a download; damage is for the owner to see."""
+        copies, problems = self._library.find(name), []
+        for copy in copies:
+            try:
+                check(copy)
+            except FILE_ERRORS as error:
+                problems.append(error)
+            else:
+                return copy
+        repo = self._library.hub_repo(name)
+        if fetch and repo and all(isinstance(problem, NotFoundError) for problem in problems):
+            partial = next((copy for copy in copies if copy.commit), None)  # an interrupted download goes on
+            wanted = ModelName(partial.repo, partial.commit) if partial else ModelName(repo, name.revision)
+            try:
+                return self._files.download(wanted, to_answer=True)
+            except NotFoundError as error:
+                raise NotFoundError(
+                    f"{problems[0] if problems else self._library.describe_miss(name)} {error}"
+                ) from error
+        raise problems[0] if problems else NotFoundError(f"{self._library.describe_miss(name)} {self._remedy(repo)}")
+
+    def _remedy(self, repo: str | None) -> str:
+        if repo is None:
+            return "Use a full Hub id (org/name), or name its folder with --model or --models-dir."
+        if self._options.offline:
+            return "The node is offline: copy the model there, or name its folder with --models-dir."
+        return f"A node downloads {repo} when it is first asked for."
+
+    def _base_of(self, adapter: Copy, given: bool) -> ModelName:
+        """The --model that its config names; else what it names, if that is here; else, for a --lora, the --model."""
+        declared = declared_base(Folder(adapter.path))
+        last_part = PureWindowsPath(declared).name  # which knows both kinds of slash
+        names = [ModelName(text) for text in (declared, last_part) if ModelName.is_repo(text)]
+        models = [name for name in self._options.preload if name.repo not in self._options.loras]
+        for name in names:
+            with suppress(BadNameError):
+                if copies := self._library.find(name):
+                    same = (model for model in models if self._library.find(model)[:1] == copies[:1])
+                    return next(same, name)
+        if given and models:
+            return next((m for m in models if m.repo.rpartition("/")[2].casefold() == last_part.casefold()), models[0])
+        if not names:
+            raise NotFoundError(
+                f"{adapter.repo} does not name its base. Serve it with --lora, and the base with --model."
+            )
+        return names[0]

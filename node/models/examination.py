@@ -1,0 +1,64 @@
+"""What `node check` and `node models` find out."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from api.errors import Failure, Kind
+from download.folder import Folder
+from inference.adapters.lora import declared_base, is_adapter
+from node.models.catalog import Catalog
+from node.models.files import FILE_ERRORS, Files
+from node.models.holdings import describe_share
+from node.models.options import ModelOptions
+from node.settings import ModelSettings
+from partitioning.plan import Device
+from partitioning.planner import choose_context, wanted_context
+from partitioning.refusal import explain_refusal
+
+
+def examine(
+    text: str, settings: ModelSettings, context: int | None, offers: Mapping[str, int], report: dict[str, Any]
+) -> None:
+    """Fills in `report` as far as it gets, and raises what stops it. `offers` is memory by node, if known."""
+    *others, name = (options := ModelOptions.of(replace(settings, models=[*settings.models, text]))).preload
+    options = replace(options, preload=others)
+    model = asyncio.run(Catalog(options, Files(options)).open(name, fetch=False))
+    costs = model.demand.costs_with_adapters()
+    devices = [Device(node, node, size) for node, size in offers.items()]
+    granted = choose_context(devices, costs, context)
+    tokens = granted or wanted_context(costs, context)
+    report |= {
+        "path": str(model.copy.path),
+        "format": model.checkpoint.format,
+        "adapter": f"{model.lora.format} in {model.lora.where}" if model.lora else None,
+        "tokenizer": model.tokenizer.description,
+        "template": model.tokenizer.template_origin,
+        "context": tokens,
+        "memory_bytes": costs.total_bytes(tokens),
+        "warnings": [model.warning] if model.warning else [],
+    }
+    if devices and granted is None:
+        numbers = explain_refusal(devices, costs, context, model.demand.lighter)
+        raise Failure(Kind.DOES_NOT_FIT, f"{name} does not fit. {numbers}")
+
+
+def inventory(settings: ModelSettings) -> tuple[list[dict[str, Any]], str]:
+    """Every copy on disk, and the places that were searched."""
+    options = ModelOptions.of(settings)
+    files, entries = Files(options), []
+    for copy in options.library.copies():
+        folder, form, problem = Folder(copy.path), "", ""
+        try:
+            if is_adapter(folder):
+                form = f"{files.lora(copy).format} for {declared_base(folder) or 'an unnamed base'}"
+            else:
+                form, problem = files.checkpoint(copy).format, describe_share(files.checkpoint(copy))
+        except FILE_ERRORS as error:
+            problem = str(error)
+        size_bytes = sum(size for _, size, _ in folder.stamp())
+        entries.append(
+            {"id": copy.repo, "path": str(copy.path), "size_bytes": size_bytes, "format": form, "problem": problem}
+        )
+    return entries, options.library.places()

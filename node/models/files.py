@@ -1,0 +1,86 @@
+"""Reading a copy of a model once, and downloading one. All of it blocks, and is called in threads."""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from download.errors import DownloadError
+from download.folder import Folder
+from download.names import ModelName
+from download.places import Copy
+from inference.adapters.lora import Lora, is_adapter, read_lora
+from inference.checkpoints.checkpoint import Checkpoint
+from inference.checkpoints.reader import read_checkpoint, read_spec
+from inference.errors import ModelError
+from inference.text.opening import has_tokenizer, open_tokenizer
+from inference.text.tokenizer import Tokenizer
+from node.models.options import ModelOptions
+
+log = logging.getLogger("hearth")
+
+T = TypeVar("T")
+FILE_ERRORS = (DownloadError, ModelError)
+
+
+def _remembered(read: Callable[..., T], count: int) -> Callable[..., T]:
+    """Until a file of the folder changes. Requests that arrive together share one reading."""
+    locks: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
+
+    @lru_cache(count)
+    def stamped(path: Path, stamp: object, **options: Any) -> T:
+        return read(Folder(path), **options)
+
+    def recall(path: Path, **options: Any) -> T:
+        with locks[path]:
+            return stamped(path, Folder(path).stamp(), **options)
+
+    return recall
+
+
+class Files:
+    def __init__(self, options: ModelOptions) -> None:
+        self._options = options
+        self._checkpoint, self._lora = _remembered(read_checkpoint, 64), _remembered(read_lora, 64)
+        self._tokenizer = _remembered(open_tokenizer, 4)
+        self._downloading: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # by repo
+
+    def checkpoint(self, copy: Copy, whole: bool = False) -> Checkpoint:
+        return self._checkpoint(copy.path, allow_missing_shards=not whole)
+
+    def lora(self, copy: Copy) -> Lora:
+        return self._lora(copy.path)
+
+    def tokenizer(self, copy: Copy) -> Tokenizer:
+        return self._tokenizer(copy.path, **self._tokenizer_options(copy))
+
+    def download(self, name: ModelName, to_answer: bool) -> Copy:
+        """Reading is fetching, so a model is refused for its config or its tokenizer before its weights arrive."""
+        from download.hub import HubFolder  # slow to import, and an offline node never needs it
+
+        cache = self._options.library.caches[0]
+        with self._downloading[name.repo]:
+            folder = HubFolder(name, cache)
+            copy, adapter = Copy(name.repo, folder.path, folder.path.name), is_adapter(folder)
+            if not adapter:
+                read_spec(folder)
+            log.info("Downloading %s into %s", name.repo, cache)
+            options = self._tokenizer_options(copy)
+            options["trust_code"] &= to_answer  # a stage fetches the tokenizer, but only a gateway runs a model's code
+            try:
+                if not adapter or has_tokenizer(folder):
+                    open_tokenizer(folder, **options)
+            except ModelError:
+                if to_answer:
+                    raise
+            (read_lora if adapter else read_checkpoint)(folder)
+        return copy
+
+    def _tokenizer_options(self, copy: Copy) -> dict[str, Any]:
+        """Trust goes with the folder that the owner's word leads to, not with the name in a request."""
+        options = self._options
+        trusted = any(copy.path == own.path for name in options.trusted for own in options.library.find(name))
+        return {"name": copy.repo, "template": options.template, "trust_code": trusted, "offline": options.offline}

@@ -1,0 +1,75 @@
+"""The model options of the command line. Only here can a path name a model, or a model's code be trusted."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from api.errors import Failure, Kind
+from download.folder import Folder
+from download.library import Library
+from download.names import ModelName
+from download.places import copies_in
+from inference.text.opening import check_template
+from node.models.demand import tagged_precision
+from node.settings import ModelSettings
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    library: Library
+    preload: Sequence[ModelName]
+    loras: Mapping[str, ModelName]  # by the name that they are served under
+    trusted: Sequence[ModelName]
+    template: str | None
+    offline: bool
+
+    @classmethod
+    def of(cls, settings: ModelSettings) -> "ModelOptions":
+        folders: dict[str, Path] = {}
+        preload = [_name_of(value, folders) for value in settings.models]
+        loras = {}
+        for value in settings.loras:
+            name, _, origin = value.partition("=")
+            if not origin or not ModelName.is_repo(name) or name in loras:
+                raise Failure(Kind.INVALID, f"--lora {value!r} needs a name of its own: write NAME=REPO_OR_FOLDER.")
+            loras[name] = _name_of(origin, folders)
+        trusted = [_name_of(value, folders) for value in settings.trusted]
+        roots = [_absolute(root) for root in settings.models_dirs]
+        for root in roots:
+            if not root.is_dir():
+                raise Failure(Kind.NOT_FOUND, f"There is no folder {root}. Check --models-dir.")
+        template = None
+        if settings.chat_template:
+            file = _absolute(settings.chat_template)
+            if not file.is_file():
+                raise Failure(Kind.NOT_FOUND, f"There is no file {file}. Check --chat-template.")
+            check_template(template := Folder(file.parent).read_text(file.name))
+        return cls(Library(folders, roots), preload, loras, trusted, template, settings.offline or _hub_is_off())
+
+
+def _name_of(value: str, folders: dict[str, Path]) -> ModelName:
+    """A folder is entered in `folders`, and named by its base name."""
+    text, colon, tag = value.rpartition(":") if ":" in Path(value).name else (value, "", "")
+    path = _absolute(Path(text))
+    holds_model = any(copies_in(path, path.name))
+    if holds_model or text.startswith(("/", ".", "~")):
+        if not holds_model:
+            found = f"{path} has no config.json or params.json" if path.exists() else f"There is no folder {path}"
+            raise Failure(Kind.NOT_FOUND, f"{found}. Give the folder that holds the model's config and weights.")
+        if folders.setdefault(path.name, path) != path:
+            raise Failure(Kind.INVALID, f"Two model folders are both called {path.name}. Rename one.")
+        text = path.name
+    name = ModelName.parse(text + colon + tag)
+    tagged_precision(name)
+    return name
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100  (a link keeps its own name)
+
+
+def _hub_is_off() -> bool:
+    """As huggingface_hub reads it."""
+    value = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
+    return value.lower() in ("1", "on", "yes", "true")

@@ -1,0 +1,98 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from download.folder import Folder
+from inference.adapters.lora import read_lora
+from inference.checkpoints.reader import read_checkpoint
+from inference.errors import ModelError
+from inference.shard import Shard
+from inference.step import Segment
+from tests.support import shards
+from tests.support.adapters import as_mlx, make_adapter
+from tests.support.models import make_tiny, reference_logits
+
+TOKENS = tuple(range(10, 40))
+
+
+def load(base, precision, *adapters):
+    checkpoint, backend = read_checkpoint(Folder(base)), shards.backend_for(precision)
+    for adapter in adapters:
+        adapter.check_fits(checkpoint, "the base")
+    return [Shard(backend, checkpoint, layers, 1024, adapters) for layers in (range(1), range(1, 4))]
+
+
+def segment(page, adapter=None):
+    return Segment(page, 0, TOKENS, (page,), len(TOKENS), adapter.fingerprint if adapter else "")
+
+
+def logits_of(model):
+    with torch.no_grad():
+        return model(torch.tensor([TOKENS])).logits[0].numpy()
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize(
+    ("tied", "config"),
+    [
+        (False, {}),
+        (False, {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1, 3], "use_rslora": True}),
+        (False, {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"layers\.2\.mlp\.down_proj": 30, "o_proj": 1}}),
+        (False, {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}),
+        (True, {"target_modules": ["embed_tokens"]}),
+        (True, {"target_modules": ["lm_head"]}),
+    ],
+)
+def test_an_adapter_gives_the_logits_of_peft(tmp_path, tied, config):
+    base = make_tiny(tmp_path / "base", tie_word_embeddings=tied)
+    expected, lora = logits_of(make_adapter(base, tmp_path / "a", **config)), read_lora(Folder(tmp_path / "a"))
+    assert np.abs(expected - reference_logits(base, TOKENS)).max() > 0.1
+    np.testing.assert_allclose(shards.run(load(base, "f32", lora), segment(0, lora)), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(("precision", "most"), [("f32", 1e-5), ("q8", 0.1)])
+def test_adapters_and_their_base_share_one_batch(tiny, tmp_path, precision, most):
+    first, second = (logits_of(make_adapter(tiny, tmp_path / str(seed), seed)) for seed in (1, 2))
+    loras = [read_lora(Folder(tmp_path / "1")), read_lora(Folder(as_mlx(tmp_path / "2", tmp_path / "mlx")))]
+    got = shards.run(load(tiny, precision, *loras), segment(0, loras[0]), segment(1), segment(2, loras[1]))
+    for rows, expected in zip(np.split(got, 3), (first, reference_logits(tiny, TOKENS), second), strict=True):
+        assert np.linalg.norm(rows - expected) / np.linalg.norm(expected) < most < 0.3 * np.std(first - second)
+
+
+def test_an_old_pickled_adapter_is_the_same_adapter(tiny, tmp_path):
+    make_adapter(tiny, tmp_path)
+    fingerprint, file = read_lora(Folder(tmp_path)).fingerprint, tmp_path / "adapter_model.safetensors"
+    torch.save({name: tensor.clone() for name, tensor in load_file(file).items()}, tmp_path / "adapter_model.bin")
+    file.unlink()
+    assert read_lora(Folder(tmp_path)).fingerprint == fingerprint
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"use_dora": True},
+        {"init_lora_weights": "pissa"},
+        {"bias": "all"},
+        {"modules_to_save": ["x"]},
+        {"peft_type": "IA3"},
+    ],
+)
+def test_a_variant_that_cannot_be_applied_exactly_is_refused_by_name(tiny, tmp_path, fields):
+    make_adapter(tiny, tmp_path)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+    with pytest.raises(ModelError, match=next(iter(fields))):
+        read_lora(Folder(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [({"vocab_size": 260}, "adds tokens"), ({"hidden_size": 32}, "does not fit"), ({"seed": 9}, "replaces")],
+)
+def test_an_adapter_for_another_base_is_refused(tiny, tmp_path, other, words):
+    make_adapter(make_tiny(tmp_path / "other", **other), tmp_path / "a", target_modules=["embed_tokens", "q_proj"])
+    with pytest.raises(ModelError, match=words):
+        load(tiny, "f32", read_lora(Folder(tmp_path / "a")))
