@@ -68,6 +68,8 @@ def decide(
                 others = [other for other in leaving if other is not deployment]
                 if _has_room(plan, survey.free_memory(able, others)):
                     leaving = others
+            if lacking := [node.name for node in holdings if node.id not in {device.id for device in able}]:
+                plan = replace(plan, reason=f"{plan.reason}; left out for lack of its files: {', '.join(lacking)}")
             return Deploy(Blueprint(model, _explained(plan, costs, wishes), wishes), leaving)
     busy = ", ".join(d.blueprint.model.name for d in survey.running() if not d.idle) or "another model"
     raise Failure(Kind.BUSY, f"{model.name} needs memory that {busy} is using. Try again when that is idle.")

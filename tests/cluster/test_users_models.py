@@ -96,7 +96,7 @@ def test_adapters_given_as_hub_ids_share_their_base(lab, hub):
     hub.repos["org/base"] = base = make_base_model(lab.folder / "base")
     tokenizer, expected = reference(base)[1], {"org/base:f32": continuation(*reference(base))}
     for seed, (repo, name) in enumerate([("org/sql-lora", "sql:f32"), ("org/poet-lora", "org/poet-lora:f32")]):
-        hub.repos[repo] = lab.folder / repo
+        hub.repos[repo] = lab.folder / "hub" / repo  # not where the nodes run, or it would be a local folder
         expected[name] = continuation(make_adapter(base, hub.repos[repo], seed, base_name="org/base"), tokenizer)
     assert len(set(expected.values())) == 3
 
