@@ -1,17 +1,20 @@
 """One model's files on this machine."""
 
+import codecs
 import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
 from download.errors import DamagedFileError, MissingFileError
 
 _LINK_AS_TEXT = re.compile(rb"(?:\.\.[/\\])+blobs[/\\][0-9a-f]+")
 _STUB_BYTES = 300
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # PowerShell's `>` writes the first
 
 
 class Folder:
@@ -24,7 +27,8 @@ class Folder:
         return self._file(name).is_file() or self._file(name).is_symlink()  # a dead link is damage, not absence
 
     def names(self) -> list[str]:
-        return sorted(file.name for file in self.path.iterdir() if not file.is_dir())
+        """Without hidden files, such as the `._` twins that macOS leaves on a USB drive."""
+        return sorted(file.name for file in self.path.iterdir() if not (file.is_dir() or file.name.startswith(".")))
 
     def size(self, name: str) -> int:
         with self._open(name) as file:
@@ -39,8 +43,9 @@ class Folder:
         return data
 
     def read_text(self, name: str) -> str:
+        data = self.read(name, 0, self.size(name))
         try:
-            return self.read(name, 0, self.size(name)).decode("utf-8-sig").replace("\r\n", "\n")
+            return data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig").replace("\r\n", "\n")
         except UnicodeDecodeError as error:
             raise DamagedFileError(f"{self._file(name)} is not UTF-8 text. Save it as UTF-8.") from error
 
@@ -61,6 +66,26 @@ class Folder:
         """A value that changes when any file does."""
         stats = {file.name: file.stat() for file in self.path.iterdir() if file.is_file()}
         return frozenset((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())
+
+    @contextmanager
+    def mended(self) -> Iterator[Path]:
+        """The folder for a library that opens files itself, and so knows neither mangled links nor byte order marks."""
+        contents, marked = {}, []
+        for name in self.names():
+            with suppress(DamagedFileError, OSError):  # a file that the library does not need may be anything
+                contents[name] = _content_of(self.path / name)
+                if name.endswith(".json") and self.read(name, 0, 3).startswith((codecs.BOM_UTF8, *_UTF16_MARKS)):
+                    marked.append(name)
+        if not marked and all(content == self.path / name for name, content in contents.items()):
+            yield self.path
+            return
+        with TemporaryDirectory(prefix="hearth-") as stand_in:
+            for file in self.path.iterdir():
+                if file.name in marked:
+                    Path(stand_in, file.name).write_text(self.read_text(file.name), "utf-8")
+                else:
+                    Path(stand_in, file.name).symlink_to(contents.get(file.name, file).absolute())
+            yield Path(stand_in)
 
     def _file(self, name: str) -> Path:
         relative = PurePosixPath(name)

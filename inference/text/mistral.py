@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from mistral_common.exceptions import MistralCommonException
@@ -10,6 +9,7 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
+from download.folder import Folder
 from inference.errors import ModelError, PromptError
 from inference.text.template import Message
 from inference.text.vocabulary import BREAK
@@ -21,13 +21,15 @@ _REFUSALS = (MistralCommonException, ValueError, AssertionError)  # the library 
 class MistralVocabulary:
     in_process = True
 
-    def __init__(self, file: Path) -> None:
-        self.description = f"{file.name}, by mistral-common"
+    def __init__(self, folder: Folder, file: str) -> None:
+        self.description = f"{file}, by mistral-common"
+        folder.size(file)  # which names an LFS pointer or a dead link
         try:
-            self._chat: Any = MistralTokenizer.from_file(file)
+            with folder.mended() as path:
+                self._chat: Any = MistralTokenizer.from_file(path / file)
         except (*_REFUSALS, LookupError, TypeError, AttributeError, OSError, RuntimeError, ImportError) as error:
             raise ModelError(
-                f"mistral-common cannot read {file} ({type(error).__name__}: {str(error)[:300]}). "
+                f"mistral-common cannot read {folder.path / file} ({type(error).__name__}: {str(error)[:300]}). "
                 "Download it again; if the model is new, run `pip install -U mistral-common`."
             ) from error
         self._inner = inner = self._chat.instruct_tokenizer.tokenizer

@@ -37,7 +37,7 @@ def open_tokenizer(
     elif file := _mistral_file(folder):
         from inference.text.mistral import MistralVocabulary  # slow to import, and few models need it
 
-        vocabulary = mistral = MistralVocabulary(folder.path / file)
+        vocabulary = mistral = MistralVocabulary(folder, file)
         if template is None:
             return Tokenizer(mistral, declared, ChatFormat(file, mistral.write_chat))
     elif file := _stock_file(folder):

@@ -42,7 +42,7 @@ def find_own_class(folder: Folder) -> OwnClass | None:
 
 def fetch_vocabulary_files(folder: Folder) -> None:
     for file in (*STOCK_FILES, *_COMPANIONS):
-        folder.has(file)
+        _fetch(folder, file)
 
 
 def fetch_code(folder: Folder, own: OwnClass) -> None:
@@ -66,7 +66,12 @@ def fetch_code(folder: Folder, own: OwnClass) -> None:
             if isinstance(node, ast.ImportFrom):
                 waiting += _imported_files(node, PurePosixPath(file))
             elif isinstance(node, ast.Constant) and _names_a_vocabulary(node.value):
-                folder.has(str(node.value))
+                _fetch(folder, str(node.value))
+
+
+def _fetch(folder: Folder, file: str) -> None:
+    if folder.has(file):
+        folder.size(file)  # which names an LFS pointer or a dead link
 
 
 def _imported_files(node: ast.ImportFrom, importer: PurePosixPath) -> list[str]:

@@ -34,9 +34,13 @@ def test_a_folder_reads_nothing_outside_itself(tmp_path):
             Folder(tmp_path / "model").read_text(name)
 
 
-def test_json_as_windows_saves_it(tmp_path):
-    (tmp_path / "config.json").write_bytes(b'\xef\xbb\xbf{\r\n"a": 1\r\n}')
-    assert Folder(tmp_path).read_json("config.json") == {"a": 1}
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_json_as_windows_saves_it(tmp_path, encoding):
+    (tmp_path / "config.json").write_bytes('\ufeff{\r\n"a": "é"\r\n}'.encode(encoding))
+    (tmp_path / "._config.json").touch()
+    assert Folder(tmp_path).read_json("config.json") == {"a": "é"} and Folder(tmp_path).names() == ["config.json"]
+    with Folder(tmp_path).mended() as path:
+        assert (path / "config.json").read_bytes() == '{\n"a": "é"\n}'.encode()
 
 
 @pytest.mark.parametrize("form", ["link", "link with backslashes", "text", "text with backslashes"])

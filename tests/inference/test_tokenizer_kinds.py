@@ -18,7 +18,7 @@ import tokenizers
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from download.errors import MissingFileError
+from download.errors import DamagedFileError, MissingFileError
 from download.folder import Folder
 from inference.errors import ModelError, PromptError
 from inference.text import hosted
@@ -176,6 +176,19 @@ def test_a_sentencepiece_model_is_converted(repo):
     assert ours.encode(TEXT) == [1, *theirs.encode(TEXT)] and ours.decode(ours.encode(TEXT)) == TEXT
     assert ours.in_process and ours.end_tokens == {2}
     assert 2 not in ours.encode_chat([Message("user", "a </s> b")])
+
+
+@pytest.mark.parametrize("name", ["tokenizer.model", "tokenizer.model.v1"])
+def test_a_vocabulary_that_a_library_opens_is_found_and_named_like_any_file(repo, tmp_path, name):
+    (tmp_path / "blobs").mkdir()
+    blob = shutil.copy(MISTRAL_DATA / "tokenizer.model.v1", tmp_path / "blobs/00ff")
+    expected = [1, *sentencepiece.SentencePieceProcessor(str(blob)).encode(TEXT)]
+    assert opened(write(repo, {name: "..\\blobs\\00ff"})).encode(TEXT) == expected
+    blob.unlink()
+    with pytest.raises(DamagedFileError, match=f"{name} is a dead link"):
+        opened(repo)
+    with pytest.raises(DamagedFileError, match=f"{name} is a Git LFS pointer"):
+        opened(write(repo, {name: "version https://git-lfs.github.com/spec/v1"}))
 
 
 def test_a_vocabulary_with_merges_is_converted(smol, repo, tmp_path):

@@ -12,17 +12,20 @@ from unittest import mock
 
 import transformers
 
+from download.folder import Folder
+
 _PACKAGE = "model_repo"
 _RENAMED = {"LLaMATokenizer": "LlamaTokenizer"}
 
 
-def load_tokenizer(path: str, module: str | None, class_name: str) -> Any:
-    with _json_with_bom():
+def load_tokenizer(folder: str, module: str | None, class_name: str) -> Any:
+    with Folder(Path(folder)).mended() as mended:
+        path = str(mended)
         if module is None:
             return _load_stock(path, class_name)
         # As a package, so that relative imports work and the repo's files shadow no other module.
         package = sys.modules[_PACKAGE] = ModuleType(_PACKAGE)
-        package.__path__ = [path]
+        package.__path__ = [path, folder]  # the first may be gone by the time of a late import
         kind = getattr(importlib.import_module(f"{_PACKAGE}.{module}"), class_name)
         with _late_vocabulary() as pending:
             tokenizer = kind.from_pretrained(path, local_files_only=True)
@@ -51,18 +54,6 @@ def _load_stock(path: str, class_name: str) -> Any:
     # Repos without tokenizer.json date from when this was the class's default.
     defaults = {"add_bos_token": True} if name.startswith("Llama") and "add_bos_token" not in settings else {}
     return kind.from_pretrained(path, local_files_only=True, trust_remote_code=False, **defaults)
-
-
-@contextmanager
-def _json_with_bom() -> Iterator[None]:
-    """`transformers` refuses a config that Notepad has saved."""
-    loads = json.loads
-
-    def tolerant(text: str | bytes, **options: Any) -> Any:
-        return loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, **options)
-
-    with mock.patch.object(json, "loads", tolerant):
-        yield
 
 
 @contextmanager
