@@ -11,6 +11,7 @@ _SAMPLING_FIELDS = {"temperature": float, "top_k": int, "top_p": float, "min_p":
 @dataclass(frozen=True)
 class Declared:
     named: dict[str, str]  # bos_token, eos_token and the like
+    added: dict[int, dict[str, Any]]  # by id: each token's content and flags
     end_tokens: frozenset[int]
     sampling_defaults: dict[str, Any]  # what the model's makers recommend, for requests that do not say
 
@@ -22,8 +23,14 @@ def read_declared(folder: Folder) -> Declared:
     generation = read("generation_config.json")
     entries = [config.get("eos_token_id") for config in (read("config.json") or read("params.json"), generation)]
     ids = [token for entry in entries for token in (entry if isinstance(entry, list) else [entry])]
+    added = read("tokenizer_config.json").get("added_tokens_decoder")
     return Declared(
         named=_named_tokens(read("special_tokens_map.json")) | _named_tokens(read("tokenizer_config.json")),
+        added={
+            int(index): token
+            for index, token in (added.items() if isinstance(added, dict) else ())
+            if index.isdecimal() and isinstance(token, dict) and isinstance(token.get("content"), str)
+        },
         end_tokens=frozenset(token for token in ids if isinstance(token, int) and token >= 0),
         sampling_defaults={
             field: kind(generation[field])
@@ -39,14 +46,18 @@ def find_template(folder: Folder) -> tuple[str, str] | None:
         if folder.has(file) and (text := folder.read_text(file)).strip():
             return file, text
     for file in ("tokenizer_config.json", "chat_template.json"):
-        source = folder.read_json(file, optional=True).get("chat_template")
-        if isinstance(source, list):
-            source = {str(entry.get("name")): entry.get("template") for entry in source if isinstance(entry, dict)}
-        if isinstance(source, dict):
-            source = source.get("default")
-        if isinstance(source, str) and source.strip():
+        if source := template_in(folder.read_json(file, optional=True)):
             return file, source
     return None
+
+
+def template_in(settings: dict[str, Any]) -> str | None:
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        source = {str(entry.get("name")): entry.get("template") for entry in source if isinstance(entry, dict)}
+    if isinstance(source, dict):
+        source = source.get("default")
+    return source if isinstance(source, str) and source.strip() else None
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:

@@ -5,7 +5,7 @@ import shlex
 from download.errors import MissingFileError
 from download.folder import Folder
 from inference.errors import ModelError
-from inference.text.declared import find_template, read_declared
+from inference.text.declared import find_template, read_declared, template_in
 from inference.text.hosted import HostedVocabulary
 from inference.text.own_code import STOCK_FILES, OwnClass, fetch_code, fetch_vocabulary_files, find_own_class
 from inference.text.standard import StandardVocabulary
@@ -33,7 +33,7 @@ def open_tokenizer(
         vocabulary = _open_own(folder, name, own, trust_code, offline)
     elif folder.has("tokenizer.json"):
         text = folder.read_text("tokenizer.json")
-        vocabulary = StandardVocabulary(text, folder.path / "tokenizer.json", "tokenizer.json", {})
+        vocabulary = StandardVocabulary(text, folder.path / "tokenizer.json", "tokenizer.json", {}, declared.added)
     elif file := _mistral_file(folder):
         from inference.text.mistral import MistralVocabulary  # slow to import, and few models need it
 
@@ -59,10 +59,16 @@ def has_tokenizer(folder: Folder) -> bool:
     return bool(folder.has("tokenizer.json") or find_own_class(folder) or _mistral_file(folder) or _stock_file(folder))
 
 
-def check_template(source: str) -> None:
-    if not source.strip():
-        raise ModelError(f"The chat template from {_OVERRIDE} is empty. Give it a template in Jinja.")
+def read_override(folder: Folder, file: str) -> str:
+    """The template in a file of Jinja, or in another model's tokenizer_config.json or chat_template.json."""
+    source = (template_in(folder.read_json(file)) or "") if file.endswith(".json") else folder.read_text(file)
     ChatTemplate(source, {}, _OVERRIDE)
+    if "messages" not in source:  # every chat would get the same prompt
+        raise ModelError(
+            f"{folder.path / file} holds no template that uses `messages`. "
+            f"Give {_OVERRIDE} a file of Jinja, or a JSON file with a chat_template."
+        )
+    return source
 
 
 def _mistral_file(folder: Folder) -> str | None:
@@ -99,4 +105,4 @@ def _open_stock(folder: Folder, name: str, file: str) -> Vocabulary:
     if hosted.converted is None:
         return hosted
     hosted.close()
-    return StandardVocabulary(hosted.converted, folder.path / file, f"{file}, as {class_name}", hosted.named)
+    return StandardVocabulary(hosted.converted, folder.path / file, f"{file}, as {class_name}", hosted.named, {})

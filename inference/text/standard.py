@@ -6,6 +6,7 @@ wrappers take, without torch.
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
@@ -13,11 +14,16 @@ from tokenizers import normalizers, pre_tokenizers
 from inference.errors import ModelError
 from inference.text.vocabulary import BREAK
 
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
 
 class StandardVocabulary:
     in_process = True
 
-    def __init__(self, text: str, file: Path, description: str, named: Mapping[str, str]) -> None:
+    def __init__(
+        self, text: str, file: Path, description: str, named: Mapping[str, str], added: Mapping[int, Mapping[str, Any]]
+    ) -> None:
+        """`added` is the config's list of tokens, which a fine-tune may have changed without saving the file again."""
         self.description, self.named = description, named
         try:
             self._inner = inner = tokenizers.Tokenizer.from_str(text)
@@ -25,6 +31,13 @@ class StandardVocabulary:
             raise ModelError(f"{file} is damaged ({error}). Download it again.") from error
         inner.no_truncation()
         inner.no_padding()
+        known = inner.get_added_tokens_decoder()
+        for index, token in sorted(added.items()):
+            content = token["content"]
+            place = inner.token_to_id(content)
+            if index not in known and index == (inner.get_vocab_size() if place is None else place):
+                flags = {flag: bool(token[flag]) for flag in _FLAGS if flag in token}
+                inner.add_tokens([tokenizers.AddedToken(content, **flags)])
         controls = {index: token for index, token in inner.get_added_tokens_decoder().items() if token.special}
         self.controls: Mapping[str, int] = {token.content: index for index, token in controls.items()}
         if any(token.normalized for token in controls.values()):

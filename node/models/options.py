@@ -10,7 +10,7 @@ from download.folder import Folder
 from download.library import Library
 from download.names import ModelName
 from download.places import copies_in
-from inference.text.opening import check_template
+from inference.text.opening import read_override
 from node.models.demand import tagged_precision
 from node.settings import ModelSettings
 
@@ -44,7 +44,7 @@ class ModelOptions:
             file = _absolute(settings.chat_template)
             if not file.is_file():
                 raise Failure(Kind.NOT_FOUND, f"There is no file {file}. Check --chat-template.")
-            check_template(template := Folder(file.parent).read_text(file.name))
+            template = read_override(Folder(file.parent), file.name)
         return cls(Library(folders, roots), preload, loras, trusted, template, settings.offline or _hub_is_off())
 
 

@@ -17,12 +17,13 @@ import sentencepiece
 import tokenizers
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from download.errors import DamagedFileError, MissingFileError
 from download.folder import Folder
 from inference.errors import ModelError, PromptError
 from inference.text import hosted
-from inference.text.opening import check_template, has_tokenizer, open_tokenizer
+from inference.text.opening import has_tokenizer, open_tokenizer, read_override
 from inference.text.template import Message
 from tests.support.tokenizers import TEKKEN_SIZE, XGEN_END, make_xgen, write_tekken
 
@@ -118,8 +119,26 @@ def test_what_is_missing_or_broken_is_named(repo):
         opened(repo)
     with pytest.raises(ModelError, match=r"cannot read .*tekken\.json"):
         opened(write(repo, {"tekken.json": "{"}))
+
+
+def test_an_override_is_jinja_or_another_models_config(repo):
+    source = "{{ messages[0].content }}"
+    write(repo, {"a.jinja": source, "a.json": {"chat_template": source}, "bad": "{% for %}"})
+    write(repo, {"empty": "", "none.json": {"eos_token": "messages"}, "format.txt": "[INST] {prompt} [/INST]"})
+    assert read_override(Folder(repo), "a.jinja") == read_override(Folder(repo), "a.json") == source
     with pytest.raises(ModelError, match="--chat-template is not valid Jinja"):
-        check_template("{% for %}")
+        read_override(Folder(repo), "bad")
+    for file in ("empty", "none.json", "format.txt"):
+        with pytest.raises(ModelError, match=f"{file} holds no template"):
+            read_override(Folder(repo), file)
+
+
+def test_tokens_that_only_the_config_adds_count(base):
+    added = {"258": {"content": "<|im_end|>", "special": True}, "259": {"content": "<think>", "special": False}}
+    write(base, {"tokenizer_config.json": {"added_tokens_decoder": added, "eos_token": "<|im_end|>"}})
+    ours, text = opened(base), "a<think><|im_end|>"
+    assert ours.encode(text) == PreTrainedTokenizerFast.from_pretrained(base).encode(text) == [256, 64, 259, 258]
+    assert ours.end_tokens == {258} and ours.decode([259, 258]) == "<think>"
 
 
 @pytest.mark.parametrize(
