@@ -25,15 +25,18 @@ class Library:
         found = (copy for root in [*self.models_dirs, *self.caches] for copy in copies_under(root))
         return [copy for copy in dict.fromkeys([*given, *found]) if ModelName.is_repo(copy.repo)]
 
-    def find(self, name: ModelName) -> list[Copy]:
-        """Best first. Case is ignored, and a folder may lack the `org/` of a name or a name that of a folder."""
+    def find(self, name: ModelName, *, aliases: bool = True) -> list[Copy]:
+        """Best first. Case is ignored, and a folder may lack the `org/` of a name or a name that of a folder.
+
+        The worse ones matter too: a cache often holds a repo's config and tokenizer but not its weights.
+        """
         copies = [c for c in self.copies() if name.revision is None or _is_revision(c, name.revision)]
         asked = name.repo.casefold()
-        for repo in [asked, *(repo.casefold() for repo in ALIASES.get(asked, ()))]:
-            if exact := [copy for copy in copies if copy.repo.casefold() == repo]:
-                return exact
-            if bare := [c for c in copies if c.repo.casefold() in (repo.rpartition("/")[2], repo.replace("/", "--"))]:
-                return bare
+        if found := _copies_of(asked, copies):
+            return found
+        repos = ALIASES.get(asked, []) if aliases else []
+        if found := [copy for repo in repos for copy in _copies_of(repo.casefold(), copies)]:
+            return list(dict.fromkeys(found))
         without_org = [copy for copy in copies if copy.repo.casefold().partition("/")[2] == asked]
         if len(repos := sorted({copy.repo for copy in without_org})) > 1:
             raise BadNameError(f"{name.repo} could be {' or '.join(repos)}. Give the full name.")
@@ -56,6 +59,11 @@ class Library:
         )
         similar = f" Similar models here: {', '.join(repos[key] for key in list(near)[:5])}." if near else ""
         return f"{replace(name, tag=None)} is not on this machine; looked in {self.places()}.{similar}"
+
+
+def _copies_of(repo: str, copies: Sequence[Copy]) -> list[Copy]:
+    spellings = dict.fromkeys([repo, repo.replace("/", "--"), repo.rpartition("/")[2]])
+    return [copy for spelling in spellings for copy in copies if copy.repo.casefold() == spelling]
 
 
 def _is_revision(copy: Copy, revision: str) -> bool:

@@ -1,5 +1,6 @@
 """Models as people really have them, each over two real nodes, against an independent reference."""
 
+import asyncio
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,11 @@ from mistral_common.protocol.instruct.messages import UserMessage
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
+from download.names import ModelName
+from node.models.catalog import Catalog
+from node.models.files import Files
+from node.models.options import ModelOptions
+from node.settings import ModelSettings
 from tests.support import formats
 from tests.support.adapters import make_adapter
 from tests.support.hub import using
@@ -230,3 +236,26 @@ def test_check_and_models_say_what_is_there_and_what_is_wrong(tmp_path, hub, tin
     problems = {entry["id"]: entry["problem"] for entry in run("models")[1]["models"]}
     assert problems.keys() == {"clone", "org/good"} and "LFS" in problems["clone"] and not problems["org/good"]
     assert not hub.asked
+
+
+@pytest.fixture
+def opened(tmp_path, monkeypatch):
+    """Opens a name as an offline gateway does, with `tmp_path` as its cache."""
+    for variable in ("HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "TRANSFORMERS_CACHE"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+
+    def open_name(name, **settings):
+        options = ModelOptions.of(ModelSettings(offline=True, **settings))
+        return asyncio.run(Catalog(options, Files(options)).open(ModelName.parse(name)))
+
+    return open_name
+
+
+def test_a_cached_config_hides_no_whole_copy(tmp_path, tiny, opened):
+    stale = tmp_path / "models--meta-llama--Llama-3.1-70B-Instruct/snapshots/abc"
+    shutil.copytree(tiny, stale, ignore=shutil.ignore_patterns("*.safetensors"))
+    other = shutil.copytree(tiny, tmp_path / "models--NousResearch--Meta-Llama-3.1-70B")
+    assert opened("llama-3.1-70b").copy.path == other
+    own = shutil.copytree(tiny, tmp_path / "Llama-3.1-70B-Instruct")
+    assert opened("llama-3.1-70b").copy.path == opened("meta-llama/Llama-3.1-70B-Instruct").copy.path == own

@@ -71,8 +71,8 @@ def test_an_alias_prefers_whichever_of_its_repos_is_on_disk(tmp_path):
     base = put(tmp_path / "models--NousResearch--Meta-Llama-3.1-70B")
     assert found(library, "Llama-3.1-70B") == [base]
     instruct = put(tmp_path / "models--meta-llama--Llama-3.1-70B-Instruct")
-    put(tmp_path / "models--meta-llama--Llama-3.1-70B")
-    assert found(library, "llama-3.1-70b") == [instruct]
+    metas_base = put(tmp_path / "models--meta-llama--Llama-3.1-70B")
+    assert found(library, "llama-3.1-70b") == [instruct, metas_base, base]
     assert all(alias == alias.lower() and all(map(ModelName.is_repo, repos)) for alias, repos in ALIASES.items())
 
 
