@@ -20,6 +20,7 @@ from inference.families import FAMILIES
 from inference.rope import Floats
 
 CONFIG = "adapter_config.json"
+_WHOLE_WEIGHTS = [f"{file}{end}" for end in (".index.json", "") for file in ("model.safetensors", "pytorch_model.bin")]
 # Settings that make an adapter more than base + scale × up × down.
 _VARIANTS = (
     "use_dora",
@@ -34,9 +35,11 @@ _VARIANTS = (
     "modules_to_save",
 )
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # the others alter the base before training
+_IN_CACHE = re.compile(r"models--([^/\\]+?)--([^/\\]+)")
 _KEY = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)\."
-    r"(?P<part>lora_[AB](?:\.default)?\.weight|lora_embedding_[AB]|lora_[ab]|base_layer\.weight)"
+    r"(?P<part>lora_[AB](?:\.default)?\.weight|lora_embedding_[AB]|lora_[ab]|base_layer\.weight"
+    r"|(?:(?<=embed_tokens\.)|(?<=lm_head\.))weight)"
 )
 
 
@@ -63,12 +66,14 @@ class Pair:
         return (down, up) if self.transposed else (down.T, up.T)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Lora:
     where: str
     format: str
     pairs: Mapping[str, Pair]
-    base_copies: Mapping[str, StoredTensor]  # PEFT saves the embedding and head whole when it adapts them
+    base_copies: Mapping[
+        str, StoredTensor
+    ]  # PEFT saves the embedding and head whole when it adapts them, or is told to
     follows_tying: bool  # its change to a tied embedding also changes the head
 
     @cached_property
@@ -105,13 +110,15 @@ class Lora:
 
 
 def is_adapter(folder: Folder) -> bool:
-    return not {"config.json", "params.json"} & set(folder.names()) and folder.has(CONFIG)
+    """Trainers such as axolotl leave the base's config beside an adapter. With weights too, it is a merged model."""
+    return folder.has(CONFIG) and not (folder.has("config.json") and any(map(folder.has, _WHOLE_WEIGHTS)))
 
 
 def declared_base(folder: Folder) -> str:
     """As its author's machine knew it: a Hub id or a path. Empty if it does not say."""
     config = folder.read_json(CONFIG)
-    return str(config.get("base_model_name_or_path") or config.get("model") or "")
+    base = str(config.get("base_model_name_or_path") or config.get("model") or "")
+    return "/".join(cached.groups()) if (cached := _IN_CACHE.search(base)) else base
 
 
 def read_lora(folder: Folder) -> Lora:
@@ -122,23 +129,25 @@ def read_lora(folder: Folder) -> Lora:
     for key, tensor in _tensors(folder, is_mlx).items():
         if not (match := _KEY.fullmatch(key)) or len(tensor.shape) != 2 or tensor.dtype not in FLOATS:
             raise _refusal(where, f"holds {key}, which is no LoRA matrix")
-        role = "copy" if match["part"].startswith("base") else match["part"].partition(".")[0][-1].lower()
+        role = "copy" if "lora_" not in match["part"] else match["part"].partition(".")[0][-1].lower()
         parts.setdefault(match["module"], {})[role] = tensor
 
     pairs, copies = {}, {}
     for module, found in parts.items():
         name = f"{module.removeprefix('model.')}.weight"
+        if "copy" in found:
+            copies[name] = found.pop("copy")
+        if not found:
+            continue
         if not {"a", "b"} <= found.keys() or (rank := found["a"].shape[is_mlx]) != found["b"].shape[not is_mlx]:
             raise ModelError(
                 f"The adapter in {where} lacks a matching pair of matrices for {module}. Download it again."
             )
         try:
             scale = float(config["lora_parameters"]["scale"]) if is_mlx else _peft_scale(config, module, rank)
-        except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError, re.error) as error:
             raise ModelError(f"{folder.path / CONFIG} does not give a valid scale ({error}). Correct it.") from error
         pairs[name] = Pair(found["a"], found["b"], scale, transposed=is_mlx)
-        if "copy" in found:
-            copies[name] = found["copy"]
     if not pairs:
         raise ModelError(f"The adapter in {where} holds no weights. Download it again.")
     return Lora(

@@ -20,13 +20,22 @@ _CLASS_BY_FILE = {"tokenizer.model": "LlamaTokenizer", "vocab.json": "GPT2Tokeni
 
 
 def open_tokenizer(
-    folder: Folder, *, name: str, template: str | None = None, trust_code: bool = False, offline: bool = False
+    folder: Folder,
+    *,
+    name: str,
+    template: str | None = None,
+    adapters_template: tuple[str, str] | None = None,
+    trust_code: bool = False,
+    offline: bool = False,
 ) -> Tokenizer:
-    """`name` is the model's, for messages. `template` is Jinja source that replaces the model's own way to chat."""
+    """`name` is the model's, for messages. `template` is Jinja source that replaces the model's own way to chat.
+
+    So does `adapters_template`, an origin and a source, unless there is a `template`.
+    """
     declared = read_declared(folder)
     found = find_template(folder)  # even if overridden: a download must be whole for the next start too
-    if template is not None:
-        found = (_OVERRIDE, template)
+    override = adapters_template if template is None else (_OVERRIDE, template)
+    found = override or found
 
     vocabulary: Vocabulary
     if own := find_own_class(folder):
@@ -38,7 +47,7 @@ def open_tokenizer(
         from inference.text.mistral import MistralVocabulary  # slow to import, and few models need it
 
         vocabulary = mistral = MistralVocabulary(folder, file)
-        if template is None:
+        if override is None:
             return Tokenizer(mistral, declared, ChatFormat(file, mistral.write_chat))
     elif file := _stock_file(folder):
         vocabulary = _open_stock(folder, name, file)

@@ -12,12 +12,12 @@ from pathlib import PureWindowsPath
 
 from download.errors import BadNameError, NotFoundError
 from download.folder import Folder
+from download.library import ALIASES
 from download.names import ModelName
 from download.places import Copy
 from inference.adapters.lora import Lora, declared_base, is_adapter
 from inference.checkpoints.checkpoint import Checkpoint
 from inference.errors import ModelError
-from inference.text.opening import has_tokenizer
 from inference.text.tokenizer import Tokenizer
 from node.cluster.decision import Demand
 from node.models.demand import demand_for, describe_adapter, tagged_precision, with_adapters
@@ -85,12 +85,13 @@ class Catalog:
 
         base_name = self._base_of(copy, given=name.repo in self._options.loras)
         base_name = replace(base_name, tag=name.tag or origin.tag or base_name.tag)
-        base_copy = self._locate(base_name, check, fetch)
+        try:
+            base_copy = self._locate(base_name, check, fetch)
+        except FILE_ERRORS as error:
+            raise type(error)(f"{name.repo} is an adapter for {base_name.repo}. {error}") from error
         base, lora = self._model(base_name, base_copy, whole), self._files.lora(copy)
-        lora.check_fits(base.checkpoint, base_name.repo)
-        # An adapter often brings the template that it was trained with, to a base that has none.
-        own = self._files.tokenizer(copy) if has_tokenizer(Folder(copy.path)) else base.tokenizer
-        tokenizer = own if own.template_origin else base.tokenizer
+        self._files.check_fits(lora, base.checkpoint, base_name.repo)
+        tokenizer = self._files.adapted_tokenizer(copy, base_copy)
         demand = with_adapters(base.demand, [describe_adapter(copy, lora, base.checkpoint)])
         end_tokens = base.end_tokens | tokenizer.end_tokens
         return replace(base, name=name, tokenizer=tokenizer, end_tokens=end_tokens, demand=demand, lora=lora)
@@ -138,20 +139,30 @@ class Catalog:
         return f"A node downloads {repo} when it is first asked for."
 
     def _base_of(self, adapter: Copy, given: bool) -> ModelName:
-        """The --model that its config names; else what it names, if that is here; else, for a --lora, the --model."""
+        """The --model that its config names; else what it names, if that can run; else, for a --lora, the --model.
+
+        Never an alias: an adapter fits the instruct version of its base just as well, and would answer wrongly.
+        """
         declared = declared_base(Folder(adapter.path))
         last_part = PureWindowsPath(declared).name  # which knows both kinds of slash
-        names = [ModelName(text) for text in (declared, last_part) if ModelName.is_repo(text)]
-        models = [name for name in self._options.preload if name.repo not in self._options.loras]
-        for name in names:
-            with suppress(BadNameError):
-                if copies := self._library.find(name):
-                    same = (model for model in models if self._library.find(model)[:1] == copies[:1])
-                    return next(same, name)
+        name = next((ModelName(text) for text in (declared, last_part) if ModelName.is_repo(text)), None)
+        models = [model for model in self._options.preload if not self._is_adapter(model)]
+        with suppress(BadNameError):
+            for copy in self._library.find(name, aliases=False) if name else ():
+                with suppress(*FILE_ERRORS):
+                    self._files.checkpoint(copy)
+                    same = (model for model in models if self._library.find(model)[:1] == [copy])
+                    return next(same, ModelName(copy.repo))
         if given and models:
             return next((m for m in models if m.repo.rpartition("/")[2].casefold() == last_part.casefold()), models[0])
-        if not names:
+        if name is None or name.repo.casefold() in ALIASES:
             raise NotFoundError(
-                f"{adapter.repo} does not name its base. Serve it with --lora, and the base with --model."
+                f"{adapter.repo} does not say which repo its base is. Serve it with --lora, and the base with --model."
             )
-        return names[0]
+        return name
+
+    def _is_adapter(self, name: ModelName) -> bool:
+        with suppress(BadNameError):
+            copies = self._library.find(name)
+            return name.repo in self._options.loras or any(is_adapter(Folder(copy.path)) for copy in copies)
+        return False

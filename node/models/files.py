@@ -16,6 +16,7 @@ from inference.adapters.lora import Lora, is_adapter, read_lora
 from inference.checkpoints.checkpoint import Checkpoint
 from inference.checkpoints.reader import read_checkpoint, read_spec
 from inference.errors import ModelError
+from inference.text.declared import find_template
 from inference.text.opening import has_tokenizer, open_tokenizer
 from inference.text.tokenizer import Tokenizer
 from node.models.options import ModelOptions
@@ -45,6 +46,7 @@ class Files:
     def __init__(self, options: ModelOptions) -> None:
         self._options = options
         self._checkpoint, self._lora = _remembered(read_checkpoint, 64), _remembered(read_lora, 64)
+        self.check_fits = lru_cache(64)(Lora.check_fits)  # it may read two whole embeddings
         self._tokenizer = _remembered(open_tokenizer, 4)
         self._downloading: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # by repo
 
@@ -56,6 +58,15 @@ class Files:
 
     def tokenizer(self, copy: Copy) -> Tokenizer:
         return self._tokenizer(copy.path, **self._tokenizer_options(copy))
+
+    def adapted_tokenizer(self, adapter: Copy, base: Copy) -> Tokenizer:
+        """An adapter often brings the template that it was trained with, with or without a tokenizer."""
+        folder, options = Folder(adapter.path), self._tokenizer_options(base)
+        if not (found := find_template(folder)):
+            return self.tokenizer(base)
+        if has_tokenizer(folder):
+            return self.tokenizer(adapter)
+        return self._tokenizer(base.path, **options, adapters_template=(f"the adapter's {found[0]}", found[1]))
 
     def download(self, name: ModelName, to_answer: bool) -> Copy:
         """Reading is fetching, so a model is refused for its config or its tokenizer before its weights arrive."""
@@ -71,7 +82,7 @@ class Files:
             options = self._tokenizer_options(copy)
             options["trust_code"] &= to_answer  # a stage fetches the tokenizer, but only a gateway runs a model's code
             try:
-                if not adapter or has_tokenizer(folder):
+                if not adapter or (find_template(folder) and has_tokenizer(folder)):
                     open_tokenizer(folder, **options)
             except ModelError:
                 if to_answer:

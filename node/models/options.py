@@ -33,7 +33,7 @@ class ModelOptions:
             name, _, origin = value.partition("=")
             if not origin or not ModelName.is_repo(name) or name in loras:
                 raise Failure(Kind.INVALID, f"--lora {value!r} needs a name of its own: write NAME=REPO_OR_FOLDER.")
-            loras[name] = _name_of(origin, folders)
+            loras[name] = _name_of(origin, folders, spare_name=name)
         trusted = [_name_of(value, folders) for value in settings.trusted]
         roots = [_absolute(root) for root in settings.models_dirs]
         for root in roots:
@@ -48,8 +48,8 @@ class ModelOptions:
         return cls(Library(folders, roots), preload, loras, trusted, template, settings.offline or _hub_is_off())
 
 
-def _name_of(value: str, folders: dict[str, Path]) -> ModelName:
-    """A folder is entered in `folders`, and named by its base name."""
+def _name_of(value: str, folders: dict[str, Path], spare_name: str | None = None) -> ModelName:
+    """A folder is entered in `folders`, and named by its base name; if another has that, by `spare_name`."""
     text, colon, tag = value.rpartition(":") if ":" in Path(value).name else (value, "", "")
     path = _absolute(Path(text))
     holds_model = any(copies_in(path, path.name))
@@ -57,9 +57,11 @@ def _name_of(value: str, folders: dict[str, Path]) -> ModelName:
         if not holds_model:
             found = f"{path} has no config.json or params.json" if path.exists() else f"There is no folder {path}"
             raise Failure(Kind.NOT_FOUND, f"{found}. Give the folder that holds the model's config and weights.")
-        if folders.setdefault(path.name, path) != path:
-            raise Failure(Kind.INVALID, f"Two model folders are both called {path.name}. Rename one.")
-        text = path.name
+        text = next((name for name, folder in folders.items() if folder == path), path.name)
+        if spare_name and folders.get(text, path) != path:  # every training run has its checkpoint-500
+            text = spare_name
+        if folders.setdefault(text, path) != path:
+            raise Failure(Kind.INVALID, f"Two model folders are both called {text}. Rename one.")
     name = ModelName.parse(text + colon + tag)
     tagged_precision(name)
     return name

@@ -13,7 +13,9 @@ from mistral_common.protocol.instruct.messages import UserMessage
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
+from download.errors import NotFoundError
 from download.names import ModelName
+from inference.text.template import Message
 from node.models.catalog import Catalog
 from node.models.files import Files
 from node.models.options import ModelOptions
@@ -259,3 +261,35 @@ def test_a_cached_config_hides_no_whole_copy(tmp_path, tiny, opened):
     assert opened("llama-3.1-70b").copy.path == other
     own = shutil.copytree(tiny, tmp_path / "Llama-3.1-70B-Instruct")
     assert opened("llama-3.1-70b").copy.path == opened("meta-llama/Llama-3.1-70B-Instruct").copy.path == own
+
+
+@pytest.mark.parametrize(
+    "declared",
+    ["meta-llama/Llama-3.2-1B", "/data/Llama-3.2-1B/", r"C:\hub\models--meta-llama--Llama-3.2-1B\snapshots\abc"],
+)
+def test_an_adapter_is_never_put_on_the_instruct_version_of_its_base(tmp_path, tiny, opened, declared):
+    make_adapter(tiny, tmp_path / "org/lora", base_name=declared)
+    shutil.copytree(tiny, tmp_path / "meta-llama/Llama-3.2-1B-Instruct")
+    with pytest.raises(NotFoundError, match="org/lora .*(is an adapter for meta-llama/Llama-3.2-1B|its base)"):
+        opened("org/lora")
+    base = shutil.copytree(tiny, tmp_path / "meta-llama/Llama-3.2-1B")
+    assert opened("org/lora").copy.path == base
+
+
+def test_adapters_as_trainers_leave_them(tmp_path, tiny, opened):
+    trained_on = shutil.copytree(tiny, tmp_path / "org/base-bnb-4bit")
+    formats.configure(trained_on, quantization_config={"quant_method": "bitsandbytes"})
+    first, second = (tmp_path / ".runs" / run / "checkpoint-500" for run in "12")
+    for seed, path in enumerate([first, second]):
+        make_adapter(tiny, path, seed, base_name="org/base-bnb-4bit")
+    shutil.copy(trained_on / "config.json", first)
+    (first / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    make_xgen(second, tmp_path / "ran")  # it has no template, so it is not needed
+
+    settings = {"models": [str(tiny)], "loras": [f"a={first}", f"b={second}"]}
+    a, b = opened("a", **settings), opened("b", **settings)
+    assert (a.lora.where, b.lora.where, a.copy.path, b.copy.path) == (str(first), str(second), tiny, tiny)
+    assert a.tokenizer.decode(a.tokenizer.encode_chat([Message("user", "hi")])) == "Q: hi"
+    assert b.tokenizer.description == "tokenizer.json"
+    merged = shutil.copytree(tiny, first, dirs_exist_ok=True)
+    assert opened(merged.name, models=[str(merged)]).lora is None

@@ -96,3 +96,13 @@ def test_an_adapter_for_another_base_is_refused(tiny, tmp_path, other, words):
     make_adapter(make_tiny(tmp_path / "other", **other), tmp_path / "a", target_modules=["embed_tokens", "q_proj"])
     with pytest.raises(ModelError, match=words):
         load(tiny, "f32", read_lora(Folder(tmp_path / "a")))
+
+
+def test_an_embedding_that_is_saved_along_must_be_that_of_the_base(tiny, tmp_path):
+    model = make_adapter(tiny, tmp_path / "a")
+    model.save_pretrained(tmp_path / "a", save_embedding_layers=True)
+    lora = read_lora(Folder(tmp_path / "a"))
+    assert lora.base_copies.keys() == {"embed_tokens.weight", "lm_head.weight"}
+    np.testing.assert_allclose(shards.run(load(tiny, "f32", lora), segment(0, lora)), logits_of(model), atol=2e-4)
+    with pytest.raises(ModelError, match="replaces"):
+        load(make_tiny(tmp_path / "other", seed=9), "f32", lora)
