@@ -1,5 +1,6 @@
 """Finding a model's tensors: in one file, or in shards that an index lists."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -42,6 +43,21 @@ def find_contents(folder: Folder, files: Iterable[str], allow_missing_shards: bo
     if incomplete:
         raise MissingFileError(f"{incomplete} Download the model again, or copy what is missing there.")
     return None
+
+
+def explain_no_weights(folder: Folder, wanted: str) -> Exception:
+    """For a folder in which `find_contents` found nothing. People who see large files there need to hear why."""
+    for name in folder.names():
+        if shard := re.fullmatch(r"(model|pytorch_model|consolidated)-\d+-of-\d+(\.safetensors|\.bin)", name):
+            index = folder.path / f"{shard[1]}{shard[2]}.index.json"
+            if not index.exists():
+                return MissingFileError(f"{index} is missing. Download the model again, or copy that file there.")
+    others = [name for name in folder.names() if name.endswith((".gguf", ".pth", ".onnx", ".h5", ".msgpack", ".npz"))]
+    return MissingFileError(
+        f"{folder.path} has no weights: {wanted}. "
+        + (f"The format of {others[0]} is not implemented. " if others else "")
+        + "Download the model again, or copy its weights there."
+    )
 
 
 def _container(file: str) -> str:

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from download.errors import MissingFileError
 from download.folder import Folder
 from inference.checkpoints.assembly import assemble
 from inference.checkpoints.checkpoint import Checkpoint
 from inference.checkpoints.config import make_spec
-from inference.checkpoints.containers import find_contents
+from inference.checkpoints.containers import explain_no_weights, find_contents
 from inference.checkpoints.integers import IntegerScheme
 from inference.checkpoints.schemes import Scheme, read_scheme
 from inference.errors import ModelError
@@ -38,10 +37,7 @@ def read_checkpoint(folder: Folder, allow_missing_shards: bool) -> Checkpoint:
     spec, scheme = read_config(folder)
     contents = find_contents(folder, _weight_files(folder, scheme), allow_missing_shards)
     if contents is None:
-        raise MissingFileError(
-            f"{folder.path} has no weights: model.safetensors is missing, and so is pytorch_model.bin. "
-            "Download the model again, or copy its weights there."
-        )
+        raise explain_no_weights(folder, "model.safetensors is missing, and so is pytorch_model.bin")
     tensors = {name.removeprefix("model."): tensor for name, tensor in contents.tensors.items()}
     absent = {name.removeprefix("model."): file for name, file in contents.absent.items()}
     return assemble(folder, spec, scheme, replace(contents, tensors=tensors, absent=absent))

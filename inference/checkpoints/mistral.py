@@ -4,12 +4,11 @@ from dataclasses import replace
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
-from download.errors import MissingFileError
 from download.folder import Folder
 from inference.checkpoints.assembly import assemble
 from inference.checkpoints.checkpoint import Checkpoint
 from inference.checkpoints.config import make_spec, validate
-from inference.checkpoints.containers import find_contents
+from inference.checkpoints.containers import explain_no_weights, find_contents
 from inference.checkpoints.fp8 import Fp8Scheme
 from inference.checkpoints.schemes import read_scheme
 from inference.errors import ModelError
@@ -53,6 +52,11 @@ class _Params(BaseModel):
 def read_config(folder: Folder) -> tuple[ModelSpec, Fp8Scheme | None]:
     where = str(folder.path / CONFIG)
     fields = {key: value for key, value in folder.read_json(CONFIG).items() if value is not None}
+    if "multiple_of" in fields and "hidden_dim" not in fields:
+        raise ModelError(
+            f"{folder.path} is in Meta's original layout, which is not implemented. "
+            "Use a copy of the model that has a config.json."
+        )
     for key in _OTHER_ARITHMETIC:
         if fields.get(key):
             raise ModelError(f"{where} sets {key}, which is not implemented. Choose another model.")
@@ -92,7 +96,7 @@ def read_checkpoint(folder: Folder, allow_missing_shards: bool) -> Checkpoint:
     spec, scheme = read_config(folder)
     contents = find_contents(folder, [_WEIGHTS], allow_missing_shards)
     if contents is None:
-        raise MissingFileError(f"{folder.path / _WEIGHTS} is missing. Download the model again, or copy it there.")
+        raise explain_no_weights(folder, f"{_WEIGHTS} is missing")
     tensors = {}
     for name, tensor in contents.tensors.items():
         # A wrong shape is left for the check that names it.

@@ -1,6 +1,7 @@
 """`node check` and `node models`. They read configs and headers, load no weights and download nothing."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -36,23 +37,32 @@ def check(
     from node.models.examination import examine
     from node.resources import offered_bytes, probe_memory
 
+    client = Client.find(state_dir)
     if memory:
         offers = {"this machine": offered_bytes(memory, probe_memory())}
     else:
-        nodes = client.call("/cluster")["nodes"] if (client := Client.find(state_dir)) else []
+        nodes = client.call("/cluster")["nodes"] if client else []
         offers = {f"{node['name']} ({node['id'][:4]})": node["memory_bytes"] for node in nodes}
-    settings = ModelSettings(model or (), models_dir or (), lora or (), trust_remote_code or (), chat_template, offline)
-    report: Json = {"model": name}
+    settings = ModelSettings(
+        model or (), _folders(models_dir, client), lora or (), trust_remote_code or (), chat_template, offline
+    )
+    report: Json = {"model": name, "ok": False}
     try:
         with options.as_failures():
             examine(name, settings, context, offers, report)
     except Failure as failure:
-        report |= {"ok": False, "error": failure.message}
+        report["error"] = failure.message
         raise
     else:
         report["ok"] = True
     finally:
         say(json.dumps(report, indent=2) if as_json else _in_words(report))
+
+
+def _folders(given: Sequence[Path] | None, client: Client | None) -> list[Path]:
+    """With those of the running node, unless they have been deleted since it started."""
+    about = client.call("/control/about") if client else {}
+    return [*(given or ()), *filter(Path.is_dir, map(Path, about.get("model_folders", ())))]
 
 
 def _in_words(report: Json) -> str:
@@ -79,8 +89,7 @@ def models(
     """
     from node.models.examination import inventory
 
-    about = client.call("/control/about") if (client := Client.find(state_dir)) else {}
-    folders = [*(models_dir or ()), *map(Path, about.get("model_folders", ()))]  # the running node's own too
+    folders = _folders(models_dir, Client.find(state_dir))
     with options.as_failures():
         entries, places = inventory(ModelSettings(models_dirs=folders, offline=offline))
     if as_json:

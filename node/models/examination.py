@@ -8,6 +8,7 @@ from typing import Any
 from api.errors import Failure, Kind
 from download.folder import Folder
 from inference.adapters.lora import declared_base, is_adapter
+from inference.text.opening import has_tokenizer
 from node.models.catalog import Catalog
 from node.models.files import FILE_ERRORS, Files
 from node.models.holdings import describe_share
@@ -39,6 +40,8 @@ def examine(
         "memory_bytes": costs.total_bytes(tokens),
         "warnings": [model.warning] if model.warning else [],
     }
+    if context and context > costs.max_context:
+        report["warnings"].append(f"--context {context} is cut to the model's own, {costs.max_context} tokens.")
     if devices and granted is None:
         numbers = explain_refusal(devices, costs, context, model.demand.lighter)
         raise Failure(Kind.DOES_NOT_FIT, f"{name} does not fit. {numbers}")
@@ -55,6 +58,8 @@ def inventory(settings: ModelSettings) -> tuple[list[dict[str, Any]], str]:
                 form = f"{files.lora(copy).format} for {declared_base(folder) or 'an unnamed base'}"
             else:
                 form, problem = files.checkpoint(copy).format, describe_share(files.checkpoint(copy))
+                if not problem and not has_tokenizer(folder):
+                    problem = "It has no tokenizer, so this node can run its layers but not take its requests."
         except FILE_ERRORS as error:
             problem = str(error)
         size_bytes = sum(size for _, size, _ in folder.stamp())

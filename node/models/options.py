@@ -52,6 +52,11 @@ def _name_of(value: str, folders: dict[str, Path], spare_name: str | None = None
     """A folder is entered in `folders`, and named by its base name; if another has that, by `spare_name`."""
     text, colon, tag = value.rpartition(":") if ":" in Path(value).name else (value, "", "")
     path = _absolute(Path(text))
+    if os.path.isfile(path) and "." in path.name:  # noqa: PTH113  (false for a name that is too long)
+        remedy = "GGUF is not implemented. Use the model's safetensors repo, with :q4 or :q8 to make it small"
+        if path.suffix != ".gguf":
+            remedy = "Give the folder that holds the model's config and weights"
+        raise Failure(Kind.INVALID, f"{path} is a file. {remedy}.")
     holds_model = any(copies_in(path, path.name))
     if holds_model or text.startswith(("/", ".", "~")):
         if not holds_model:
@@ -68,7 +73,7 @@ def _name_of(value: str, folders: dict[str, Path], spare_name: str | None = None
 
 
 def _absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100  (a link keeps its own name)
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111  (links and unknown ~users stay)
 
 
 def _hub_is_off() -> bool:

@@ -140,6 +140,7 @@ def test_a_local_adapter_takes_its_base_from_the_command_line(lab, hub, tiny):
         lambda: [m["adapters"] for m in attic.cluster()["models"] if m["state"] == "ready"] == [["out"]], "it loads"
     )
     assert complete(desk, "mine") == expected and not hub.asked
+    assert "It can run." in hearth("check", tiny.name, "--state-dir", attic.state_dir).stdout  # as the node knows it
 
 
 def test_a_tokenizer_of_the_models_own_runs_only_where_its_owner_trusts_it(lab, hub):
@@ -231,11 +232,16 @@ def test_check_and_models_say_what_is_there_and_what_is_wrong(tmp_path, hub, tin
     for arguments, words in [
         (["clone"], "git lfs pull"),
         (["org/absent"], "shelf"),
+        (["~no-such-user/m"], "no folder"),
+        ([stub], "is a file"),
         (["good", "--memory", "1MB"], "not fit"),
     ]:
         status, bad = run("check", *arguments)
         assert (status, bad["ok"]) == (1, False) and words in bad["error"]
+    assert "1024 tokens" in run("check", "good", "--context", 60000)[1]["warnings"][0]
+    remove_tokenizer(shutil.copytree(tiny, tmp_path / "shelf/mute"))
     problems = {entry["id"]: entry["problem"] for entry in run("models")[1]["models"]}
+    assert "no tokenizer" in problems.pop("mute")
     assert problems.keys() == {"clone", "org/good"} and "LFS" in problems["clone"] and not problems["org/good"]
     assert not hub.asked
 

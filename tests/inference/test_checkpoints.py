@@ -80,3 +80,22 @@ def test_a_tied_head_may_be_stored_under_either_name(copy):
     assert not read(copy).spec.tied_head  # the two differ, so transformers would not tie them either
     rewrite(copy, lambda tensors: tensors.pop("model.embed_tokens.weight"))
     assert read(copy).spec.tied_head and "lm_head.weight" not in read(copy).tensors
+
+
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        ("model-00001-of-00002.safetensors", r"model\.safetensors\.index\.json is missing"),
+        ("model-Q4_K_M.gguf", r"format of model-Q4_K_M\.gguf is not implemented"),
+    ],
+)
+def test_weights_that_cannot_be_used_are_named(copy, file, words):
+    (copy / "model.safetensors").rename(copy / file)
+    with pytest.raises(DownloadError, match=words):
+        read(copy)
+
+
+def test_metas_layout_is_not_taken_for_a_broken_mistral(tmp_path):
+    (tmp_path / "params.json").write_text('{"dim": 4096, "n_layers": 32, "n_heads": 32, "multiple_of": 1024}')
+    with pytest.raises(ModelError, match="Meta's original layout"):
+        read(tmp_path)
