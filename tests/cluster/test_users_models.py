@@ -276,7 +276,7 @@ def test_a_cached_config_hides_no_whole_copy(tmp_path, tiny, opened):
 def test_an_adapter_is_never_put_on_the_instruct_version_of_its_base(tmp_path, tiny, opened, declared):
     make_adapter(tiny, tmp_path / "org/lora", base_name=declared)
     shutil.copytree(tiny, tmp_path / "meta-llama/Llama-3.2-1B-Instruct")
-    with pytest.raises(NotFoundError, match="org/lora .*(is an adapter for meta-llama/Llama-3.2-1B|its base)"):
+    with pytest.raises(NotFoundError, match=r"org/lora .*(is an adapter for meta-llama/Llama-3.2-1B|its base)"):
         opened("org/lora")
     base = shutil.copytree(tiny, tmp_path / "meta-llama/Llama-3.2-1B")
     assert opened("org/lora").copy.path == base
