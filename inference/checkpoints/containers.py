@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from download.errors import MissingFileError
+from download.errors import DamagedFileError, MissingFileError
 from download.folder import Folder
 from inference.checkpoints import pickled, safetensors
 from inference.checkpoints.tensor import StoredTensor
@@ -34,11 +34,15 @@ def find_contents(folder: Folder, files: Iterable[str], allow_missing_shards: bo
                 # A download of one container often brings the other's index along, so the search goes on.
                 incomplete = incomplete or f"{folder.path} lacks {', '.join(missing)}, which {index} names."
                 continue
+            lacking = {shard: shard for shard in missing}
+            stubs = [shard for shard in shards if shard not in missing and _is_stub(folder, shard)]
+            if allow_missing_shards and len(missing) + len(stubs) < len(shards):
+                lacking |= {shard: f"{shard} (only an LFS pointer or a broken link)" for shard in stubs}
             tensors: dict[str, StoredTensor] = {}
             for shard in shards:
-                if shard not in missing:
+                if shard not in lacking:
                     tensors |= _read(folder, shard)
-            absent = {name: shard for name, shard in weight_map.items() if shard in missing}
+            absent = {name: lacking[shard] for name, shard in weight_map.items() if shard in lacking}
             return Contents(_container(file), tensors, absent)
     if incomplete:
         raise MissingFileError(f"{incomplete} Download the model again, or copy what is missing there.")
@@ -58,6 +62,15 @@ def explain_no_weights(folder: Folder, wanted: str) -> Exception:
         + (f"The format of {others[0]} is not implemented. " if others else "")
         + "Download the model again, or copy its weights there."
     )
+
+
+def _is_stub(folder: Folder, file: str) -> bool:
+    """What `git lfs pull --include`, or a copy of some of a cache's blobs, leaves of the other shards."""
+    try:
+        folder.size(file)
+    except DamagedFileError:
+        return True
+    return False
 
 
 def _container(file: str) -> str:

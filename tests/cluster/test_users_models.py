@@ -107,6 +107,7 @@ def test_adapters_given_as_hub_ids_share_their_base(lab, hub):
         hub.repos[repo] = lab.folder / "hub" / repo  # not where the nodes run, or it would be a local folder
         expected[name] = continuation(make_adapter(base, hub.repos[repo], seed, base_name="org/base"), tokenizer)
     assert len(set(expected.values())) == 3
+    shutil.copy(base / "config.json", hub.repos["org/sql-lora"])  # as axolotl leaves it
 
     def check(*options):
         loras = ["--lora", "sql=org/sql-lora", "--lora", "broken=org/absent"]

@@ -99,3 +99,18 @@ def test_metas_layout_is_not_taken_for_a_broken_mistral(tmp_path):
     (tmp_path / "params.json").write_text('{"dim": 4096, "n_layers": 32, "n_heads": 32, "multiple_of": 1024}')
     with pytest.raises(ModelError, match="Meta's original layout"):
         read(tmp_path)
+
+
+def test_a_clone_may_have_pulled_only_the_shards_of_its_layers(tmp_path):
+    path = make_tiny(tmp_path, shard_size="99KB")
+    whole, (*others, last) = read(path).digests, sorted(path.glob("*.safetensors"))
+    last.write_text("version https://git-lfs.github.com/spec/v1")
+    share = read_checkpoint(Folder(path), allow_missing_shards=True)
+    assert share.digests[:3] == whole[:3] and not all(share.digests)
+    assert share.missing_files == (f"{last.name} (only an LFS pointer or a broken link)",)
+    with pytest.raises(DownloadError, match=f"{last.name} is a Git LFS pointer"):
+        read(path)
+    for file in others:
+        shutil.copy(last, file)
+    with pytest.raises(DownloadError, match="git lfs pull"):
+        read_checkpoint(Folder(path), allow_missing_shards=True)
