@@ -35,12 +35,11 @@ def open_tokenizer(
     declared = read_declared(folder)
     found = find_template(folder)  # even if overridden: a download must be whole for the next start too
     override = adapters_template if template is None else (_OVERRIDE, template)
-    found = override or found
 
     vocabulary: Vocabulary
     if own := find_own_class(folder):
         vocabulary = _open_own(folder, name, own, trust_code, offline)
-    elif folder.has("tokenizer.json"):
+    elif folder.has("tokenizer.json") and (found or not _mistral_file(folder)):  # that file can stand in for a template
         text = folder.read_text("tokenizer.json")
         vocabulary = StandardVocabulary(text, folder.path / "tokenizer.json", "tokenizer.json", {}, declared.added)
     elif file := _mistral_file(folder):
@@ -57,7 +56,7 @@ def open_tokenizer(
             f"Download {name} again, or copy its tokenizer's files there."
         )
 
-    if found is None:
+    if (found := override or found) is None:
         return Tokenizer(vocabulary, declared, None)
     origin, source = found
     compiled = ChatTemplate(source, {**vocabulary.named, **declared.named}, origin)

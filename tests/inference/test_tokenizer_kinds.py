@@ -171,6 +171,14 @@ def test_mistral_prompts_are_those_of_mistral_common(repo, source, name):
         ours.encode_chat([*HI, Message("assistant", "ok")])
 
 
+def test_mistrals_file_is_preferred_only_where_there_is_no_template(repo, tiny):
+    write_tekken(repo)
+    shutil.copy(tiny / "tokenizer.json", repo)
+    assert open_tokenizer(Folder(repo), name="m").template_origin == "tekken.json"
+    shutil.copy(tiny / "chat_template.jinja", repo)
+    assert open_tokenizer(Folder(repo), name="m").template_origin == "chat_template.jinja"
+
+
 def test_an_override_works_on_a_mistral_tokenizer(repo):
     assert MistralTokenizer.from_file(write_tekken(repo)).instruct_tokenizer.tokenizer.n_words == TEKKEN_SIZE
     override = opened(repo, template="{{ bos_token }}[INST]{{ messages[0].content }}[/INST]")
