@@ -23,7 +23,9 @@ def make_app(service: Service, guard: Guard) -> web.Application:
     app[SERVICE], app[_GUARD] = service, guard
     app.on_response_prepare.append(_allow_listed_origin)
     app.add_routes([web.get(path, page.serve_file) for path in page.FILES])
-    app.add_routes([web.get("/health", _health), web.get("/cluster", _cluster), *openai.ROUTES])
+    app.add_routes(
+        [web.get("/health", _health), web.get("/cluster", _cluster), web.get("/metrics", _metrics), *openai.ROUTES]
+    )
     return app
 
 
@@ -37,6 +39,11 @@ async def _health(request: web.Request) -> web.Response:
 
 async def _cluster(request: web.Request) -> web.Response:
     return web.json_response(await request.app[SERVICE].cluster())
+
+
+async def _metrics(request: web.Request) -> web.Response:
+    kind = "text/plain; version=0.0.4; charset=utf-8"
+    return web.Response(body=await request.app[SERVICE].metrics(), headers={"Content-Type": kind})
 
 
 @web.middleware

@@ -42,6 +42,7 @@ class Text:
 class Finished:
     reason: Finish
     completion_tokens: int
+    cached_tokens: int = 0  # of the prompt
 
 
 Event = Started | Text | Finished
@@ -57,6 +58,9 @@ class Service(Protocol):
         """Loaded models, then those on this machine's disk."""
 
     async def cluster(self) -> dict[str, Any]: ...
+
+    async def metrics(self) -> bytes:
+        """In Prometheus's text format."""
 
     async def trouble(self) -> str | None:
         """Why this node is not well, if it is not."""

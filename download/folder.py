@@ -30,6 +30,12 @@ class Folder:
         """Without hidden files, such as the `._` twins that macOS leaves on a USB drive."""
         return sorted(file.name for file in self.path.iterdir() if not (file.is_dir() or file.name.startswith(".")))
 
+    def version(self, name: str) -> str:
+        """Tells this file from every other, and from itself before any change."""
+        with self._open(name) as file:
+            status = os.fstat(file.fileno())
+        return f"{(self.path / name).resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
     def size(self, name: str) -> int:
         with self._open(name) as file:
             return os.fstat(file.fileno()).st_size

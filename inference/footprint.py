@@ -20,6 +20,7 @@ class Footprint:
     layer_bytes: tuple[int, ...]
     kv_bytes_per_token: int  # in one layer
     driver_bytes: int
+    head_bytes: int  # the part of that which every step reads
     working_bytes: int
     working_bytes_per_token: int
 
@@ -34,7 +35,7 @@ def footprint(checkpoint: Checkpoint, precision: Precision) -> Footprint:
     quantised = (tensor for tensor in checkpoint.tensors.values() if isinstance(tensor, Quantised))
     staging_bytes = max((tensor.staging_bytes for tensor in quantised), default=0)
     logit_bytes = 2 * STEP_SEQUENCES * spec.vocabulary * _FLOAT_BYTES
-    row_values = 4 * spec.intermediate + 4 * spec.hidden + 6 * spec.heads * spec.head_dim
+    row_values = 4 * spec.intermediate + 8 * spec.hidden + 6 * spec.heads * spec.head_dim
     # Attention's scores for a whole step. The tuned kernels share that much among their threads.
     score_bytes = 2 * STEP_TOKENS * _FLOAT_BYTES
     if precision is Precision.F32:
@@ -46,7 +47,8 @@ def footprint(checkpoint: Checkpoint, precision: Precision) -> Footprint:
         layer_bytes=tuple(size or absent_bytes for size in present),
         kv_bytes_per_token=kv_bytes,
         driver_bytes=_part_bytes(tables, driver, precision.for_vocabulary) + logit_bytes,
-        # Twice a layer's activations, since the allocator does not reuse every freed block. Loading comes first.
+        head_bytes=_tensor_bytes(tables[EMBEDDING], driver.get(HEAD, driver.get(EMBEDDING)), precision.for_vocabulary),
+        # Twice a layer's activations: smaller steps keep buffers of their own. Loading comes first.
         working_bytes=_LOADING_BYTES + max(2 * STEP_TOKENS * row_values * _FLOAT_BYTES, staging_bytes),
         working_bytes_per_token=score_bytes,
     )

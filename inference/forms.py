@@ -13,7 +13,7 @@ from inference.spec import GROUP, Precision, round_up
 
 
 class Kind(IntEnum):
-    """Kernels know a kind by its number. Those before FP8 are integers."""
+    """Kernels know a kind by its number."""
 
     Q4 = 0
     Q8 = 1
@@ -25,6 +25,10 @@ class Kind(IntEnum):
     F16 = 7
     BF16 = 8
     F32 = 9
+
+    @property
+    def is_integer(self) -> bool:
+        return self < Kind.FP8
 
 
 # The bits of a weight, and the bytes of scale and zero point that one output has in each tile.

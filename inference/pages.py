@@ -1,21 +1,59 @@
-"""Which pages of the KV pool are in use. The pages themselves live in the back ends."""
+"""Which pages of the KV pool are in use, and what the others still hold. The pages themselves live in the back ends.
 
+This is the prefix cache. A full page is known by a hash of its tokens and of all before them, and keeps its contents
+until it is needed for something else. Every stage has the same pages, so one table serves the whole ring.
+"""
+
+import hashlib
 import heapq
-from collections.abc import Iterable
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+
+
+def page_key(before: bytes, tokens: Sequence[int]) -> bytes:
+    """`before` is the key of the page before, or for the first page whatever else its contents depend on."""
+    return hashlib.blake2b(before + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
 class PagePool:
     def __init__(self, count: int) -> None:
-        self._free = list(range(count))
+        self._blank = list(range(count))
+        self._users: Counter[int] = Counter()
+        self._idle: dict[int, None] = {}  # cached and not in use, least recently used first
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._blank) + len(self._idle)
 
     def take(self, count: int) -> list[int]:
-        """Lowest first, so that the far end of the pool is never touched and takes no memory."""
-        return [heapq.heappop(self._free) for _ in range(count)]
+        """Lowest first, so that the far end of the pool takes no memory until it is needed."""
+        while len(self._blank) < count:
+            page = next(iter(self._idle))
+            del self._idle[page], self._page_of[self._key_of.pop(page)]
+            heapq.heappush(self._blank, page)
+        pages = [heapq.heappop(self._blank) for _ in range(count)]
+        self._users.update(pages)
+        return pages
 
-    def give_back(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            heapq.heappush(self._free, page)
+    def share(self, key: bytes) -> int | None:
+        """Take the page that has these contents, to read it."""
+        if (page := self._page_of.get(key)) is not None:
+            self._idle.pop(page, None)
+            self._users[page] += 1
+        return page
+
+    def publish(self, page: int, key: bytes) -> None:
+        if key not in self._page_of:
+            self._page_of[key], self._key_of[page] = page, key
+
+    def give_back(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # a page is of no use without those before it, so they must outlast it
+            self._users[page] -= 1
+            if not self._users[page]:
+                if page in self._key_of:
+                    self._idle[page] = None
+                else:
+                    heapq.heappush(self._blank, page)

@@ -33,6 +33,7 @@ class Draw:
     tokens: tuple[int, ...]
     prompt_length: int
     sampling: Sampling
+    guesses: tuple[int, ...] = ()  # at what follows; each has a row of logits too
 
 
 class Finish(StrEnum):
@@ -44,3 +45,4 @@ class Finish(StrEnum):
 class Token:
     id: int
     finish: Finish | None = None
+    cached: int = 0  # on a request's first: how many of its tokens came from the prefix cache

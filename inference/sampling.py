@@ -4,6 +4,9 @@ The random number depends on the seed and the position alone, so a token does no
 was drawn in, nor on whether its request was replayed.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +14,20 @@ from inference.errors import StepError
 from inference.request import Draw, Sampling
 
 _GREEDY_BELOW = 1e-5
+
+
+def sample_rows(logits: NDArray[np.float32], draws: Sequence[Draw]) -> list[list[int]]:
+    """For each draw its next token, and one more for as long as its guesses prove to be the tokens drawn."""
+    results, first = [], 0
+    for draw in draws:
+        tokens = [sample(logits[first], draw)]
+        for row, guess in enumerate(draw.guesses, first + 1):
+            if guess != tokens[-1]:
+                break
+            tokens.append(sample(logits[row], replace(draw, tokens=(*draw.tokens, *tokens))))
+        results.append(tokens)
+        first += 1 + len(draw.guesses)
+    return results
 
 
 def sample(logits: NDArray[np.float32], draw: Draw) -> int:
@@ -27,7 +44,10 @@ def sample(logits: NDArray[np.float32], draw: Draw) -> int:
 
 
 def _penalise(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
-    settings, scores = draw.sampling, logits.copy()
+    settings = draw.sampling
+    if (settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty) == (1, 0, 0):
+        return logits
+    scores = logits.copy()
     if settings.repetition_penalty != 1:
         seen = np.unique(draw.tokens)
         penalty = settings.repetition_penalty

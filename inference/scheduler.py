@@ -4,100 +4,130 @@ Several steps may be on their way at once. Every stage runs steps in the order o
 is given back can be handed out again at once: its new owner writes only after the old one has read.
 """
 
-from dataclasses import dataclass, field
 from itertools import count
 
 from inference.pages import PagePool
 from inference.request import Draw, Finish, Token, TokenRequest
-from inference.step import PAGE_TOKENS, STEP_SEQUENCES, STEP_TOKENS, Segment, Step
-
-
-@dataclass
-class _Sequence:
-    id: int
-    request: TokenRequest
-    tokens: list[int]
-    pages: list[int] = field(default_factory=list)
-    sent: int = 0  # tokens whose KV is in the pages, or will be once the steps under way have run
-    awaiting_token: bool = False
-
-    @property
-    def pages_missing(self) -> int:
-        return -(-len(self.tokens) // PAGE_TOKENS) - len(self.pages)
+from inference.sequence import Sequence
+from inference.speculation.guesser import Guesser
+from inference.step import STEP_SEQUENCES, STEP_TOKENS, Step
 
 
 class Scheduler:
     """The pool must hold the longest request. The oldest sequence can then always go on, so none starves."""
 
-    def __init__(self, pages: int, step_tokens: int = STEP_TOKENS, step_sequences: int = STEP_SEQUENCES) -> None:
-        self.pool = PagePool(pages)
+    def __init__(
+        self,
+        pages: int,
+        stages: int = 1,
+        guesser: Guesser | None = None,
+        step_tokens: int = STEP_TOKENS,
+        step_sequences: int = STEP_SEQUENCES,
+    ) -> None:
+        self.pool, self._stages, self._guesser = PagePool(pages), stages, guesser
         self._step_tokens, self._step_sequences = step_tokens, step_sequences
-        self._sequences: dict[int, _Sequence] = {}  # oldest first
+        self._sequences: dict[int, Sequence] = {}  # oldest first
         self._sequence_ids, self._step_ids = count(), count()
 
+    @property
+    def depth(self) -> int:
+        """The steps to keep under way: one on each stage, and one on the wire unless streams would wait behind it."""
+        return self._stages + (self._stages > 1 and not self._streams())
+
     def add(self, request: TokenRequest) -> int:
-        sequence = _Sequence(next(self._sequence_ids), request, list(request.tokens))
+        sequence = Sequence(next(self._sequence_ids), request, self.pool)
         self._sequences[sequence.id] = sequence
         return sequence.id
 
     def remove(self, sequence_id: int) -> None:
         if sequence := self._sequences.pop(sequence_id, None):
-            self.pool.give_back(sequence.pages)
+            sequence.release()
+            if self._guesser:
+                self._guesser.forget(sequence)
+
+    def lone_stream(self) -> Sequence | None:
+        """The only sequence, if it is ready for its next token."""
+        ready = (s for s in self._sequences.values() if s.streaming and not s.awaiting_token)
+        return next(ready, None) if len(self._sequences) == 1 else None
 
     def schedule(self) -> tuple[Step, list[Draw]] | None:
         """The next step, with a draw for each segment that has an output. None if nothing can run now."""
         ready = [sequence for sequence in self._give_pages() if not sequence.awaiting_token]
-        # Streams under way go first; prompts share what is left of the step, oldest first.
-        ready.sort(key=lambda sequence: len(sequence.tokens) - sequence.sent > 1)
-        segments, draws, budget = [], [], self._step_tokens
-        for sequence in ready:
-            tokens = tuple(sequence.tokens[sequence.sent : sequence.sent + budget])
-            if not tokens:
-                break
-            start, budget = sequence.sent, budget - len(tokens)
-            sequence.sent += len(tokens)
-            sequence.awaiting_token = sequence.sent == len(sequence.tokens)
-            pages = tuple(sequence.pages[: -(-sequence.sent // PAGE_TOKENS)])
-            segments.append(
-                Segment(sequence.id, start, tokens, pages, int(sequence.awaiting_token), sequence.request.adapter)
-            )
-            if sequence.awaiting_token:
-                draws.append(Draw(tuple(sequence.tokens), sequence.request.prompt_length, sequence.request.sampling))
-        return (Step(next(self._step_ids), tuple(segments)), draws) if segments else None
+        if not ready:
+            return None
+        step_id, streams = next(self._step_ids), self._streams()
+        # Streams go first, in as many batches as there are stages, so that every stage has one to work on.
+        batch = [sequence for sequence in ready if sequence.streaming][: -(-streams // self._stages)]
+        prompts = [sequence for sequence in ready if not sequence.streaming]
+        spare_outputs = min(self._step_sequences, self._step_tokens) - len(batch) - len(prompts)
+        guesses = self._guesser.guess(batch, spare_outputs) if self._guesser else {}
+        segments = [sequence.send(step_id, 1, guesses.get(sequence.id, ())) for sequence in batch]
 
-    def complete(self, step: Step, token_ids: list[int]) -> dict[int, Token]:
-        """Take the tokens drawn for a step, and return them by sequence. A finished sequence is removed."""
-        results = {}
-        for segment, token_id in zip((s for s in step.segments if s.outputs), token_ids, strict=True):
-            sequence = self._sequences.get(segment.sequence)
-            if sequence is None:  # its client left meanwhile
+        # Short chunks let streams run between them, and fill a ring sooner.
+        budget = self._step_tokens // (4 if streams else 2 if self._stages > 1 else 1)
+        budget = min(budget, self._step_tokens - sum(len(segment.tokens) for segment in segments))
+        if step_id % 2:  # the oldest and the shortest take turns, so that a short prompt passes a long one
+            prompts.sort(key=lambda sequence: sequence.unsent)
+        for sequence in prompts:
+            if budget > 0:
+                segments.append(sequence.send(step_id, min(budget, sequence.unsent)))
+                budget -= len(segments[-1].tokens)
+
+        draws = []
+        for segment in (segment for segment in segments if segment.outputs):
+            sequence, guessed = self._sequences[segment.sequence], segment.tokens[1:] if segment.outputs > 1 else ()
+            draws.append(
+                Draw(tuple(sequence.tokens), sequence.request.prompt_length, sequence.request.sampling, guessed)
+            )
+        return Step(step_id, tuple(segments)), draws
+
+    def complete(self, step: Step, drawn: list[list[int]]) -> dict[int, list[Token]]:
+        """Take the tokens of each of a step's draws, and return them by sequence. A finished sequence is removed."""
+        results, answers = {}, iter(drawn)
+        for segment in step.segments:
+            token_ids = next(answers) if segment.outputs else []
+            if (sequence := self._sequences.get(segment.sequence)) is None:  # its client left meanwhile
                 continue
-            sequence.tokens.append(token_id)
-            sequence.awaiting_token = False
-            finish = None
-            if token_id in sequence.request.end_tokens:
-                finish = Finish.STOP
-            elif len(sequence.tokens) >= sequence.request.max_length:
-                finish = Finish.LENGTH
-            if finish:
-                self.remove(sequence.id)
-            results[sequence.id] = Token(token_id, finish)
+            tokens: list[Token] = []
+            for token_id in token_ids:
+                tokens.append(self._append(sequence, token_id))
+                if tokens[-1].finish:
+                    break
+            sequence.computed(step.id, segment.end - segment.outputs + len(tokens))
+            if tokens:
+                results[sequence.id], sequence.awaiting_token = tokens, False
+                if self._guesser:
+                    self._guesser.checked(sequence, segment.outputs - 1, len(token_ids) - 1)
+                if tokens[-1].finish:
+                    self.remove(sequence.id)
         return results
 
-    def _give_pages(self) -> list[_Sequence]:
+    def _append(self, sequence: Sequence, token_id: int) -> Token:
+        sequence.tokens.append(token_id)
+        finish = None
+        if token_id in sequence.request.end_tokens:
+            finish = Finish.STOP
+        elif len(sequence.tokens) >= sequence.request.max_length:
+            finish = Finish.LENGTH
+        first = len(sequence.tokens) == len(sequence.request.tokens) + 1
+        return Token(token_id, finish, sequence.cached if first else 0)
+
+    def _streams(self) -> int:
+        return sum(sequence.streaming for sequence in self._sequences.values())
+
+    def _give_pages(self) -> list[Sequence]:
         """The oldest sequences, as many as can have pages for all of their tokens.
 
         A running sequence that outgrows the pool takes pages from the youngest, which is computed again later.
         """
         queue = list(self._sequences.values())[: self._step_sequences]
         for index, sequence in enumerate(queue):
-            if sequence.pages and sequence.pages_missing > self.pool.free:
-                self._preempt(next(younger for younger in reversed(queue) if younger.pages))
+            while sequence.pages and sequence.pages_missing > self.pool.free:
+                next(younger for younger in reversed(queue) if younger.pages).release()
+            if not sequence.awaiting_token:
+                sequence.skip_cached()
             if sequence.pages_missing > self.pool.free:
+                sequence.release()
                 return queue[:index]
             sequence.pages += self.pool.take(sequence.pages_missing)
         return queue
-
-    def _preempt(self, sequence: _Sequence) -> None:
-        self.pool.give_back(sequence.pages)
-        sequence.pages, sequence.sent = [], 0

@@ -26,7 +26,7 @@ class Shard:
         self._spec, self._range = checkpoint.spec, layers
         self._pages = kv_tokens // PAGE_TOKENS
         family = FAMILIES[self._spec.family]
-        self._layers = [family(backend, self._spec, checkpoint.layer(index), self._pages) for index in layers]
+        self._layers = tuple(family(backend, self._spec, checkpoint.layer(index), self._pages) for index in layers)
         if layers.start == 0:
             tensors = checkpoint.tensors
             self._embedding = backend.load_vocabulary(tensors[EMBEDDING])
@@ -42,10 +42,7 @@ class Shard:
             x = backend.embed([token for segment in step.segments for token in segment.tokens], self._embedding)
         else:
             x = backend.array(step.tensors[HIDDEN].matrix(step.rows, self._spec.hidden))
-        batch = backend.batch(step.segments, self._spec.rope)
-        for layer in self._layers:
-            x = layer(x, batch)
-        hidden = backend.numpy(x)
+        hidden = backend.numpy(backend.through(self._layers, x, backend.batch(step.segments, self._spec.rope)))
         if self._range.stop == self._spec.layers:
             ends = accumulate(len(segment.tokens) for segment in step.segments)
             hidden = np.concatenate([hidden[end - s.outputs : end] for s, end in zip(step.segments, ends, strict=True)])

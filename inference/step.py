@@ -11,8 +11,12 @@ from inference.errors import StepError
 
 PAGE_TOKENS = 32
 STEP_TOKENS = 128  # a longer prompt is cut into chunks, so that other streams and cancellations get their turn
-STEP_SEQUENCES = 32
+STEP_SEQUENCES = 32  # also the most rows of logits in a step, guesses included
 HIDDEN = "hidden"  # the tensor that every family passes on
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import grpc
 from networking.addresses import Address, Scope
 from networking.channels import SILENCE_S, caller_host, open_channel
 from networking.errors import NetworkError
+from networking.links import BALLAST_BYTES, Meter
 from networking.mdns import Sighting
 from networking.trust import ClusterKey
 from networking.version import WIRE_VERSION, mismatch
@@ -30,6 +31,7 @@ class Member:
     hello: peer_pb2.Hello
     address: Address
     channel: grpc.aio.Channel
+    meter: Meter
 
 
 @dataclass(frozen=True)
@@ -126,14 +128,20 @@ class Membership:
     async def _call_repeatedly(self, address: Address) -> None:
         try:
             async with open_channel(address, self._key) as channel:
-                stub = peer_pb2_grpc.MembershipStub(channel)
+                stub, meter, now = peer_pb2_grpc.MembershipStub(channel), Meter(), asyncio.get_running_loop().time
                 while True:
+                    ours, start = self._hello(), now()
+                    ours.ballast = bytes(BALLAST_BYTES * meter.wants_ballast)
                     try:
-                        hello = await stub.Heartbeat(self._hello(), timeout=SILENCE_S)
+                        hello = await stub.Heartbeat(ours, timeout=SILENCE_S)
                     except grpc.aio.AioRpcError as error:
                         self._lose(address, _explain(error))
+                        meter = Meter()
                     else:
-                        self._answered(Member(hello, address, channel))
+                        meter.answered(now() - start)
+                        self._answered(Member(hello, address, channel, meter))
+                        if not meter.bytes_per_s:
+                            continue
                     await asyncio.sleep(BEAT_S)
         finally:
             self._lose(address, "")

@@ -13,18 +13,20 @@ from api.app import make_app
 from api.guard import Guard
 from networking.addresses import LOOPBACK, Address, Scope, is_loopback, listen
 from node import report
+from node.bandwidth import bandwidth
 from node.cluster.placement import Placement
 from node.cluster.values import Node, Wishes
 from node.control import make_control_app
 from node.gateway import Gateway
 from node.lifeline import when_parent_ends
 from node.models.catalog import Catalog
+from node.models.drafts import Drafts
 from node.models.files import Files
 from node.models.holdings import Holdings
 from node.models.options import ModelOptions
 from node.preload import Preloader
 from node.presence import Presence
-from node.resources import default_threads, offered_bytes, probe_memory
+from node.resources import default_threads, disk_cache_bytes, offered_bytes, probe_memory
 from node.settings import DEFAULT_API_PORT, Settings
 from node.state import StateDir
 from node.transport.directory import NetworkDirectory
@@ -63,16 +65,19 @@ async def _run(settings: Settings) -> None:
         own = Node(slot.node_id, name, "cpu", _memory_bytes(settings))
         files = Files(models)
         catalog, holdings = Catalog(models, files), Holdings(models, files, fetch_for_peers=not settings.open)
-        directory = NetworkDirectory(own, ProcessWorkshop(holdings, settings.threads or default_threads()))
-        placement = Placement(directory, Wishes(settings.context, settings.spread), random.Random())
-        preloader = Preloader(models, directory, catalog, placement)
-        gateway = Gateway(directory, catalog, placement, preloader)
+        threads, drafts = settings.threads or default_threads(), Drafts(catalog, models.draft)
+        directory = NetworkDirectory(own, ProcessWorkshop(holdings, threads, disk_cache_bytes(settings.disk_cache)))
+        wishes = Wishes(settings.context, settings.spread, speculate=settings.models.draft != "off")
+        placement = Placement(directory, wishes, random.Random())
+        preloader = Preloader(models, directory, catalog, drafts, placement)
+        gateway = Gateway(directory, catalog, drafts, placement, preloader)
         presence = Presence(settings, scope, state, directory)
         # A port that the user chose is bound before a default could move onto it.
         api = _api_sockets(settings, scope) if settings.api_port else None
 
         group = await stack.enter_async_context(asyncio.TaskGroup())
         group.create_task(presence.run())
+        group.create_task(_measure_memory(directory, threads))
         network = await presence.network()
         sockets, urls = api or _api_sockets(settings, scope)
 
@@ -90,6 +95,10 @@ async def _run(settings: Settings) -> None:
             report.print_welcome(name, urls, api_key, peers, settings.open)
             group.create_task(report.print_changes(gateway))
         await asyncio.Future()
+
+
+async def _measure_memory(directory: NetworkDirectory, threads: int) -> None:
+    directory.bytes_per_s = await bandwidth(threads)
 
 
 def _memory_bytes(settings: Settings) -> int:

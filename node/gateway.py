@@ -17,7 +17,9 @@ from node.cluster.replay import tokens_of, too_long
 from node.cluster.survey import Survey
 from node.cluster.values import State
 from node.failures import EXPECTED, as_failure
+from node.metrics import Metrics, Record
 from node.models.catalog import Catalog, OpenModel
+from node.models.drafts import Drafts
 from node.models.pooling import open_in_cluster
 from node.overview import overview
 from node.preload import Preloader
@@ -32,16 +34,24 @@ class Gateway:
     """Implements `api.service.Service`."""
 
     def __init__(
-        self, directory: NetworkDirectory, catalog: Catalog, placement: Placement, preloader: Preloader
+        self, directory: NetworkDirectory, catalog: Catalog, drafts: Drafts, placement: Placement, preloader: Preloader
     ) -> None:
-        self._directory, self._catalog, self._placement, self._preloader = directory, catalog, placement, preloader
+        self._directory, self._catalog, self._drafts = directory, catalog, drafts
+        self._placement, self._preloader, self._metrics = placement, preloader, Metrics()
         self._warned: set[str] = {""}
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        with self._metrics.request() as record:
+            async with aclosing(self._answer(request, record)) as events:
+                async for event in events:
+                    yield event
+
+    async def _answer(self, request: Request, record: Record) -> AsyncGenerator[Event, None]:
         try:
             name = ModelName.parse(request.model or await self._default_model())
             model = await open_in_cluster(self._catalog, self._directory, name)
             asked = await asyncio.to_thread(_in_tokens, request, model)
+            demand = await self._drafts.demand_of(model)
         except EXPECTED as error:
             raise as_failure(error) from error
 
@@ -52,7 +62,7 @@ class Gateway:
             log.warning("%s", warning)
         # A completion continues its prompt, so its first token may bring a space. A chat's answer starts afresh.
         text = Detokenizer(model.tokenizer.decode, () if is_chat else asked.tokens)
-        stops, count = StopFilter([*request.stop, *(model.tokenizer.chat_stops if is_chat else ())]), 0
+        stops = StopFilter([*request.stop, *(model.tokenizer.chat_stops if is_chat else ())])
 
         def text_of(token: Token) -> str:
             try:
@@ -61,12 +71,13 @@ class Gateway:
             except EXPECTED as error:
                 raise as_failure(error) from error
 
-        async with aclosing(tokens_of(self._placement, model.demand, asked)) as tokens:
+        async with aclosing(tokens_of(self._placement, demand, asked)) as tokens:
             async for token in tokens:
                 if token is None:
+                    record.model, record.prompt_tokens = demand.model.name, asked.prompt_length
                     yield Started(str(model.name), asked.prompt_length, warning)
                     continue
-                count += 1
+                record.count(token)
                 piece = text_of(token) if model.tokenizer.in_process else await asyncio.to_thread(text_of, token)
                 if piece:
                     yield Text(piece)
@@ -74,7 +85,8 @@ class Gateway:
                     break
             else:
                 raise Failure(Kind.INTERNAL, "The driver ended the answer without saying why. Try again.")
-        yield Finished(finish, count)
+        record.outcome = finish
+        yield Finished(finish, record.completion_tokens, record.cached_tokens)
 
     async def models(self) -> list[str]:
         running = [deployment.blueprint.model for deployment in (await Survey.take(self._directory)).running()]
@@ -84,6 +96,9 @@ class Gateway:
     async def cluster(self) -> dict[str, Any]:
         survey = await Survey.take(self._directory)
         return overview(self._directory.nodes(), self._directory.outsiders(), survey, self._preloader.waiting)
+
+    async def metrics(self) -> bytes:
+        return self._metrics.render(self._directory.nodes(), await self._directory.host.status())
 
     async def trouble(self) -> str | None:
         """A node is well while any model answers. Nor is it ill for having lost a peer, or for waiting for one."""
@@ -130,7 +145,7 @@ def _in_tokens(request: Request, model: OpenModel) -> TokenRequest:
         )
     if len(prompt) >= context:
         raise too_long(len(prompt), context, "Shorten it.")
-    sampling = Sampling(**{"seed": secrets.randbits(64), **tokenizer.sampling_defaults, **request.sampling})
+    sampling = Sampling(**{"seed": secrets.randbits(64), **model.sampling_defaults, **request.sampling})
     max_length = min(len(prompt) + (request.max_tokens or context), context)
     adapter = model.lora.fingerprint if model.lora else ""
     return TokenRequest(tuple(prompt), len(prompt), max_length, model.end_tokens, sampling, adapter)

@@ -6,7 +6,7 @@ from typing import Any
 from api.errors import Failure
 from networking.membership import Outsider
 from node.cluster.survey import Survey
-from node.cluster.values import Deployment, Node, State
+from node.cluster.values import Deployment, Node, Speed, State
 
 
 def overview(
@@ -22,14 +22,20 @@ def overview(
             name, {"id": name, "state": state, "context": 0, "reason": reason, "requests": 0, "stages": []}
         )
     return {
-        "nodes": [vars(node) for node in nodes],
+        "nodes": [_node(node, survey) for node in nodes],
         "models": list(models.values()),
         "nearby": [{"name": other.name, "address": str(other.address), "reason": other.reason} for other in outsiders],
     }
 
 
+def _node(node: Node, survey: Survey) -> dict[str, Any]:
+    speed = survey.statuses[node].speed if node in survey.statuses else Speed()
+    links = {node_id: vars(link) for node_id, link in speed.links.items()}
+    return {**vars(node), "memory_bytes_per_s": speed.bytes_per_s or None, "links": links}
+
+
 def _model(deployment: Deployment) -> dict[str, Any]:
-    plan = deployment.blueprint.plan
+    blueprint, plan, tally = deployment.blueprint, deployment.blueprint.plan, deployment.tally
     return {
         "id": deployment.blueprint.model.name,
         "state": deployment.state,
@@ -37,13 +43,17 @@ def _model(deployment: Deployment) -> dict[str, Any]:
         "reason": deployment.failure.message if deployment.failure else plan.reason,
         "requests": deployment.requests,
         "adapters": [adapter.name for adapter in deployment.blueprint.model.adapters],
+        "plan": plan.id,
+        "draft": blueprint.draft.name if blueprint.draft else "auto" if blueprint.wishes.speculate else "off",
+        "decode": {key: value for key, value in vars(tally).items() if key != "stage_s"},
         "stages": [
             {
                 "id": s.node_id,
                 "name": s.node_name,
                 "layers": [s.layers.start, s.layers.stop],
                 "memory_bytes": s.memory_bytes,
+                "decode_s": seconds,
             }
-            for s in plan.stages
+            for s, seconds in zip(plan.stages, tally.stage_s, strict=True)
         ],
     }

@@ -15,6 +15,7 @@ from node.cluster.survey import Survey
 from node.cluster.values import Node, State
 from node.failures import EXPECTED, as_failure
 from node.models.catalog import Catalog
+from node.models.drafts import Drafts
 from node.models.options import ModelOptions
 from node.models.pooling import open_in_cluster
 
@@ -26,8 +27,10 @@ _RETRY_S = 30
 
 
 class Preloader:
-    def __init__(self, options: ModelOptions, directory: Directory, catalog: Catalog, placement: Placement) -> None:
-        self._directory, self._catalog, self._placement = directory, catalog, placement
+    def __init__(
+        self, options: ModelOptions, directory: Directory, catalog: Catalog, drafts: Drafts, placement: Placement
+    ) -> None:
+        self._directory, self._catalog, self._drafts, self._placement = directory, catalog, drafts, placement
         self.names, self._loras = options.preload, list(options.loras)
         # Those not yet loaded, with the reason where one was refused.
         self.waiting: dict[str, Failure | None] = dict.fromkeys(map(str, self.names))
@@ -36,6 +39,7 @@ class Preloader:
         """The delay lets neighbours be found, so that the first plan is usually the last."""
         await asyncio.sleep(delay_s)
         async with asyncio.TaskGroup() as group:
+            group.create_task(self._drafts.open())
             for lora in self._loras:
                 group.create_task(self._check_lora(ModelName(lora)))
             for name in self.names:
@@ -59,7 +63,8 @@ class Preloader:
         while True:
             nodes = set(self._directory.nodes())
             try:
-                demand = (await open_in_cluster(self._catalog, self._directory, name, loras=True)).demand
+                model = await open_in_cluster(self._catalog, self._directory, name, loras=True)
+                demand = await self._drafts.demand_of(model)
                 async for _ in tokens_of(self._placement, demand, _NO_TOKENS):
                     self.waiting.pop(str(name), None)
             except EXPECTED as error:

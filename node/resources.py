@@ -46,15 +46,28 @@ def within_cgroups(host: Memory, root: Path) -> Memory:
 def offered_bytes(option: str | None, memory: Memory) -> int:
     if option is None:
         return int(memory.available_bytes * DEFAULT_SHARE)
-    if match := _SIZE.fullmatch(option.strip()):
-        number, unit = float(match[1]), match[2].lower()
-        if unit == "%":
-            size = memory.total_bytes * number / 100 if number <= 100 else 0
-        else:
-            size = number * (1024 if "i" in unit else 1000) ** "bkmgt".index(unit[:1] or "b")
-        if size >= _SMALLEST_BYTES:
-            return round(size)
-    raise Failure(Kind.INVALID, f"--memory {option!r} is not an amount of memory. Write it as 8GB, 512MiB or 90%.")
+    if (size := _size_bytes(option, memory.total_bytes)) < _SMALLEST_BYTES:
+        raise Failure(Kind.INVALID, f"--memory {option!r} is not an amount of memory. Write it as 8GB, 512MiB or 90%.")
+    return size
+
+
+def disk_cache_bytes(option: str) -> int:
+    if option.strip().lower() in ("off", "0"):
+        return 0
+    if (size := _size_bytes(option, whole_bytes=0)) < _SMALLEST_BYTES:
+        raise Failure(Kind.INVALID, f"--disk-cache {option!r} is not an amount of space. Write it as 20GB, or off.")
+    return size
+
+
+def _size_bytes(text: str, whole_bytes: int) -> int:
+    """0 for what is no size."""
+    if not (match := _SIZE.fullmatch(text.strip())):
+        return 0
+    number, unit = float(match[1]), match[2].lower()
+    if unit == "%":
+        return round(whole_bytes * number / 100) if number <= 100 else 0
+    unit_bytes: int = (1024 if "i" in unit else 1000) ** "bkmgt".index(unit[:1] or "b")
+    return round(number * unit_bytes)
 
 
 def default_threads(root: Path = Path("/")) -> int:

@@ -16,6 +16,7 @@ class ModelSettings:
     trusted: Sequence[str] = ()
     chat_template: Path | None = None
     offline: bool = False
+    draft: str = "auto"  # or "off", or a model
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Settings:
     models: ModelSettings
     memory: str | None
     threads: int | None
+    disk_cache: str
     context: int | None
     spread: bool
     api_port: int | None

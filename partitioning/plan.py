@@ -1,6 +1,13 @@
 """The values that go into and come out of planning."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Link:
+    round_trip_s: float
+    bytes_per_s: float
 
 
 @dataclass(frozen=True)
@@ -10,6 +17,8 @@ class Device:
     memory_bytes: int
     layers: frozenset[int] | None = None  # those whose files it has, if not all
     can_drive: bool = True  # it has the embedding and the head
+    bytes_per_s: float = 0  # at which it reads its memory; 0 if that is not known
+    links: Mapping[str, Link] = field(default_factory=dict, hash=False)  # by the other device's id
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,8 @@ class ModelCosts:
     working_bytes_per_token: int  # every stage, for each token of context
     max_context: int
     page_tokens: int  # the KV pool comes in whole pages
+    head_bytes: int = 0  # the part of `driver_bytes` that is read for every token
+    hop_bytes: int = 0  # one token's activations
 
     def pool_tokens(self, context: int) -> int:
         return -(-context // self.page_tokens) * self.page_tokens

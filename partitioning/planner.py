@@ -2,14 +2,18 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import combinations, islice
 
-from partitioning import dealing
+from partitioning import dealing, speed
 from partitioning.plan import Device, ModelCosts, Plan, Stage
 
 DEFAULT_CONTEXT = 32_768
 SHORTEST_CONTEXT = 512  # a plan is not shortened below this unless the user asks for it
 CONTEXT_STEP = 256
 MOST_CONTEXTS_POOLED = 4
+# The share of a set's time for a token that another must beat: one of the same size, and one with a further device.
+_BEYOND_NOISE, _CLEARLY_FASTER = 0.9, 0.75
+_SETS_TRIED = 128  # of each size, those with the fastest devices first
 
 
 def wanted_context(costs: ModelCosts, requested: int | None) -> int:
@@ -36,56 +40,83 @@ def choose_context(devices: Sequence[Device], costs: ModelCosts, requested: int 
 
 
 def make_plan(plan_id: str, devices: Sequence[Device], costs: ModelCosts, context: int, *, spread: bool) -> Plan | None:
-    """The fewest devices that hold the model, or with `spread` as many as can take a layer. None if it does not fit."""
+    """The fastest of the fewest devices, or with `spread` as many as can take a layer. None if it does not fit."""
     if (line_up := _line_up(devices, costs, context)) is None:
         return None
-    (ranked, rooms, needed), layer_bytes = line_up, costs.layer_bytes(context)
-    wider = [list(range(count)) for count in range(len(ranked), len(needed), -1)] if spread else []
-    chosen, ranges = next(
-        (indexes, ranges)
-        for indexes in [*wider, needed]
-        if (ranges := dealing.in_proportion(layer_bytes, [rooms[index] for index in indexes]))
-    )
+    ranked, needed = line_up
+    wider = [ranked[:count] for count in range(len(ranked), len(needed), -1)] if spread else []
+    ring, why = next(ring for ring in [*wider, needed] if _deal(ring, costs, context)), ""
+    if not spread and speed.measured(devices):
+        ring, why = _fastest(ring, devices, costs, context)
+    if (ordered := speed.in_best_order(ring, costs)) != ring and _deal(ordered, costs, context):
+        ring, why = ordered, f"{why}; ordered by link times"
 
+    ranges, layer_bytes = _deal(ring, costs, context), costs.layer_bytes(context)
     loads = [sum(layer_bytes[layer] for layer in layers) for layers in ranges]
     token_bytes = [sum(costs.layers[layer].kv_bytes_per_token for layer in layers) for layers in ranges]
     # More KV lets long conversations run side by side. It leaves most of what is spare to other models.
     spare_tokens = min(
-        (rooms[index].size_bytes - load) // 4 // max(size, 1)
-        for index, load, size in zip(chosen, loads, token_bytes, strict=True)
+        (room.size_bytes - load) // 4 // max(size, 1)
+        for room, load, size in zip(_rooms(ring, costs, context), loads, token_bytes, strict=True)
     )
     one_context = costs.pool_tokens(context)
     extra_tokens = min(spare_tokens // costs.page_tokens * costs.page_tokens, (MOST_CONTEXTS_POOLED - 1) * one_context)
 
     stages = tuple(
-        Stage(
-            ranked[index].id,
-            ranked[index].name,
-            layers,
-            costs.fixed_bytes(context, driver=index == 0) + load + extra_tokens * size,
-        )
-        for index, layers, load, size in zip(chosen, ranges, loads, token_bytes, strict=True)
+        Stage(d.id, d.name, layers, costs.fixed_bytes(context, driver=d is ring[0]) + load + extra_tokens * size)
+        for d, layers, load, size in zip(ring, ranges, loads, token_bytes, strict=True)
     )
-    left_out = [device for index, device in enumerate(ranked) if index not in chosen]
-    return Plan(plan_id, stages, context, one_context + extra_tokens, _reason(stages, left_out, costs, spread))
+    left_out = [device for device in ranked if device not in ring]
+    reason = _reason(stages, left_out, costs, spread) if spread or len(ring) == len(needed) else _one_more(needed)
+    return Plan(plan_id, stages, context, one_context + extra_tokens, reason + why)
 
 
-def _line_up(
-    devices: Sequence[Device], costs: ModelCosts, context: int
-) -> tuple[list[Device], list[dealing.Room], list[int]] | None:
-    """The devices with the driver first, their rooms, and the fewest of them that hold the model."""
+def _line_up(devices: Sequence[Device], costs: ModelCosts, context: int) -> tuple[list[Device], list[Device]] | None:
+    """The devices by memory with the driver first, and the fewest of them that hold the model, in ring order."""
     by_memory = sorted(devices, key=lambda device: (-device.memory_bytes, device.id))
     for driver in (device for device in by_memory if device.can_drive):
         others = sorted((d for d in by_memory if d is not driver), key=lambda d: min(d.layers or (), default=0))
         ranked = [driver, *others]
-        rooms = [
-            dealing.Room(d.memory_bytes - costs.fixed_bytes(context, driver=d is driver), d.layers) for d in ranked
-        ]
-        if needed := dealing.fewest(costs.layer_bytes(context), rooms):
-            return ranked, rooms, needed
+        if needed := dealing.fewest(costs.layer_bytes(context), _rooms(ranked, costs, context)):
+            return ranked, [ranked[index] for index in needed]
         if all(device.layers is None for device in devices):
             break  # a smaller driver can help only by the layers that it holds
     return None
+
+
+def _rooms(ring: Sequence[Device], costs: ModelCosts, context: int) -> list[dealing.Room]:
+    return [dealing.Room(d.memory_bytes - costs.fixed_bytes(context, driver=d is ring[0]), d.layers) for d in ring]
+
+
+def _deal(ring: Sequence[Device], costs: ModelCosts, context: int) -> list[range]:
+    """Empty unless every device can have some layers."""
+    return dealing.in_proportion(costs.layer_bytes(context), _rooms(ring, costs, context)) or []
+
+
+def _fastest(
+    roomiest: list[Device], devices: Sequence[Device], costs: ModelCosts, context: int
+) -> tuple[list[Device], str]:
+    """Of the sets as small as `roomiest`, or one device larger, the fastest; and the figures for that choice."""
+
+    def token_s(ring: Sequence[Device]) -> float:
+        return speed.token_s(speed.in_best_order(ring, costs, thorough=False), costs, context)
+
+    best, by_speed = roomiest, sorted(devices, key=lambda device: -device.bytes_per_s)
+    for size, share in ((len(roomiest), _BEYOND_NOISE), (len(roomiest) + 1, _CLEARLY_FASTER)):
+        line_ups = (_line_up(chosen, costs, context) for chosen in islice(combinations(by_speed, size), _SETS_TRIED))
+        limit_s = share * token_s(best)
+        faster = sorted((ring for ring, _ in filter(None, line_ups) if token_s(ring) < limit_s), key=token_s)
+        best = next((ring for ring in faster if _deal(ring, costs, context)), best)
+    if best is roomiest:
+        return best, ""
+    return best, (
+        f"; chosen for speed: an estimated {1000 * token_s(best):.0f} ms a token, "
+        f"against {1000 * token_s(roomiest):.0f} ms on {' and '.join(device.name for device in roomiest)}"
+    )
+
+
+def _one_more(needed: Sequence[Device]) -> str:
+    return f"would fit on {'one node' if len(needed) == 1 else f'{len(needed)} nodes'}, and is faster on one more"
 
 
 def _reason(stages: Sequence[Stage], left_out: Sequence[Device], costs: ModelCosts, spread: bool) -> str:

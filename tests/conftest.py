@@ -13,6 +13,7 @@ settings.load_profile("seeded")
 # The developer's own node must not shape the tests' nodes.
 for variable in [name for name in os.environ if name.startswith("HEARTH_")]:
     del os.environ[variable]
+os.environ["HEARTH_DISK_CACHE"] = "off"  # nor the tests' models fill the developer's disk
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 

@@ -52,7 +52,12 @@ class Reply:
 
     def _usage(self, finished: Finished) -> Json:
         prompt, completion = self._prompt_tokens, finished.completion_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": finished.cached_tokens},
+        }
 
 
 class ChatReply(Reply):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from inference.adapters.lora import Lora
-from inference.backends.base import Array, Backend, Linear, Stored
+from inference.backends.base import Array, Backend, Batch, Layers, Linear, Stored, in_turn
 from inference.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
 from inference.rope import Floats
 
@@ -34,12 +34,8 @@ class AdaptedBackend:
         self._names = {id(tensor): name for name, tensor in checkpoint.tensors.items()}
         self._tied = checkpoint.spec.tied_head
         self._rows: list[tuple[str, slice]] = []
-        self.kv_cache, self.batch, self.array, self.numpy = (
-            backend.kv_cache,
-            backend.batch,
-            backend.array,
-            backend.numpy,
-        )
+        self.kv_cache, self.batch, self.add = backend.kv_cache, backend.batch, backend.add
+        self.array, self.numpy = backend.array, backend.numpy
         self.norm, self.rope, self.attention, self.gate = backend.norm, backend.rope, backend.attention, backend.gate
 
     def assign_rows(self, runs: Iterable[tuple[str, int]]) -> None:
@@ -59,6 +55,10 @@ class AdaptedBackend:
         as_head = self._changes([HEAD], [tokens]) if self._tied or not is_embedding else {}
         as_embedding = self._changes([EMBEDDING], [hidden]) if is_embedding else {}
         return _Adapted(self._backend.load_vocabulary(weight), as_head, as_embedding)
+
+    def through(self, layers: Layers, x: Array, batch: Batch) -> Array:
+        """The back end could not repeat what NumPy does here."""
+        return (in_turn if self._rows else self._backend.through)(layers, x, batch)
 
     def embed(self, tokens: Sequence[int], table: _Adapted) -> Array:
         y = self.numpy(self._backend.embed(tokens, table.weight))

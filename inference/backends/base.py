@@ -1,6 +1,6 @@
 """The operations that families are written in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from inference.rope import Rope
 from inference.step import Segment
 
-# Each back end has its own types for these. A family only passes them on, adds arrays and slices their columns.
+# Each back end has its own types for these. A family only passes them on, and slices arrays by column.
 Array: TypeAlias = Any  # float32, one row a token
 Linear: TypeAlias = Any
 KVCache: TypeAlias = Any
-Batch: TypeAlias = Any  # a step's positions, pages and angles, prepared once for all layers
+Batch: TypeAlias = Any  # a step's positions, pages and angles, prepared once for all layers; valid until the next
+Layers: TypeAlias = tuple[Callable[[Array, Batch], Array], ...]
 
 
 class Stored(Protocol):
@@ -21,6 +22,10 @@ class Stored(Protocol):
 
     @property
     def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def origin(self) -> str:
+        """Changes whenever its values may have, and is equal for no other tensor. Empty if it has no lasting place."""
 
     def read(self) -> NDArray[np.float32]: ...
 
@@ -42,6 +47,9 @@ class Backend(Protocol):
 
     def batch(self, segments: Sequence[Segment], rope: Rope) -> Batch: ...
 
+    def through(self, layers: Layers, x: Array, batch: Batch) -> Array:
+        """Run the layers in turn. A back end may note their operations once, and repeat those without calling them."""
+
     def array(self, values: NDArray[np.float32]) -> Array: ...
 
     def numpy(self, x: Array) -> NDArray[np.float32]: ...
@@ -49,6 +57,8 @@ class Backend(Protocol):
     def embed(self, tokens: Sequence[int], table: Linear) -> Array: ...
 
     def linear(self, x: Array, weight: Linear) -> Array: ...
+
+    def add(self, x: Array, other: Array) -> Array: ...
 
     def norm(self, x: Array, weight: Array, eps: float) -> Array:
         """RMS norm."""
@@ -61,6 +71,12 @@ class Backend(Protocol):
 
     def gate(self, x: Array) -> Array:
         """silu(the first half of a row) × its second half."""
+
+
+def in_turn(layers: Layers, x: Array, batch: Batch) -> Array:
+    for layer in layers:
+        x = layer(x, batch)
+    return x
 
 
 def positions_of(segments: Sequence[Segment]) -> NDArray[np.int64]:

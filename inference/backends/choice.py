@@ -6,7 +6,8 @@ from inference.backends.base import Backend
 from inference.spec import Precision
 
 
-def make_backend(precision: Precision, threads: int) -> Backend:
+def make_backend(precision: Precision, threads: int, cache_bytes: int = 0) -> Backend:
+    """`cache_bytes` limits the packed weights kept on disk."""
     if precision is Precision.F32:
         from inference.backends.pytorch import TorchBackend
 
@@ -17,4 +18,4 @@ def make_backend(precision: Precision, threads: int) -> Backend:
     with FileLock(CACHE_DIR / "lock"):
         from inference.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(precision, threads)
+    return CpuBackend(precision, threads, cache_bytes)

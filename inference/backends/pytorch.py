@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from inference.backends.base import Stored, positions_of
+from inference.backends.base import Stored, in_turn, positions_of
 from inference.rope import Rope
 from inference.step import PAGE_TOKENS, Segment
 
@@ -34,6 +34,8 @@ class _Batch:
 
 
 class TorchBackend:
+    through = staticmethod(in_turn)
+
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
 
@@ -73,6 +75,9 @@ class TorchBackend:
 
     def linear(self, x: torch.Tensor, weight: _Linear) -> torch.Tensor:
         return functional.linear(x, weight.weight, weight.bias)
+
+    def add(self, x: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+        return x + other
 
     def norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         return functional.rms_norm(x, weight.shape, weight, eps)

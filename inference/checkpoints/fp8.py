@@ -64,6 +64,10 @@ class Fp8Matrix:
         return Form.grouped(Kind.FP8, self.groups())
 
     @property
+    def origin(self) -> str:
+        return f"{self.block} {self.values.origin} {self.scales.origin}"
+
+    @property
     def staging_bytes(self) -> int:
         return self.scales.size_bytes + 4 * math.prod(self.scales.shape)
 

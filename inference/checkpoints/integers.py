@@ -85,6 +85,11 @@ class IntegerMatrix:
         return Form.grouped(kinds[self.scheme.bits == 8], self.groups())
 
     @property
+    def origin(self) -> str:
+        pieces = filter(None, (self.words, self.zeros, self.scales, self.g_idx))
+        return f"{self.scheme} {[piece.origin for piece in pieces]}"
+
+    @property
     def staging_bytes(self) -> int:
         """The file holds the transpose, so that any one row is spread over all of it."""
         return self.words.size_bytes + self.zeros.size_bytes + self.scales.size_bytes

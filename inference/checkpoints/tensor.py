@@ -58,6 +58,10 @@ class StoredTensor:
     def form(self) -> Form:
         return Form.plain(FLOATS[self.dtype], self.shape[-1])
 
+    @property
+    def origin(self) -> str:
+        return f"{self.folder.version(self.file)} {self.offset} {self.dtype} {self.shape} {self.paired_head_dim}"
+
     def raw(self) -> NDArray[Any]:
         data = self.folder.read(self.file, self.offset, self.size_bytes)
         return np.frombuffer(data, DTYPES[self.dtype]).reshape(self.shape)

@@ -27,9 +27,9 @@ class LlamaLayer:
         qkv = backend.linear(backend.norm(x, self.attention_norm, spec.norm_eps), self.qkv)
         qk = backend.rope(qkv[:, :values_at], batch)
         attended = backend.attention(qk[:, :keys_at], qk[:, keys_at:], qkv[:, values_at:], self.cache, batch)
-        x = x + backend.linear(attended, self.out)
+        x = backend.add(x, backend.linear(attended, self.out))
         gated = backend.gate(backend.linear(backend.norm(x, self.mlp_norm, spec.norm_eps), self.gate_up))
-        return x + backend.linear(gated, self.down)
+        return backend.add(x, backend.linear(gated, self.down))
 
     @staticmethod
     def shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:

@@ -74,7 +74,7 @@ class Stage(_message.Message):
     def __init__(self, node_id: _Optional[str] = ..., node_name: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Blueprint(_message.Message):
-    __slots__ = ("plan_id", "model", "stages", "context", "kv_tokens", "reason", "spread", "requested_context")
+    __slots__ = ("plan_id", "model", "stages", "context", "kv_tokens", "reason", "spread", "requested_context", "speculate", "draft")
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +83,8 @@ class Blueprint(_message.Message):
     REASON_FIELD_NUMBER: _ClassVar[int]
     SPREAD_FIELD_NUMBER: _ClassVar[int]
     REQUESTED_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    SPECULATE_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_FIELD_NUMBER: _ClassVar[int]
     plan_id: str
     model: Model
     stages: _containers.RepeatedCompositeFieldContainer[Stage]
@@ -91,7 +93,9 @@ class Blueprint(_message.Message):
     reason: str
     spread: bool
     requested_context: int
-    def __init__(self, plan_id: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., context: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., reason: _Optional[str] = ..., spread: _Optional[bool] = ..., requested_context: _Optional[int] = ...) -> None: ...
+    speculate: bool
+    draft: Model
+    def __init__(self, plan_id: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., context: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., reason: _Optional[str] = ..., spread: _Optional[bool] = ..., requested_context: _Optional[int] = ..., speculate: _Optional[bool] = ..., draft: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class PlanId(_message.Message):
     __slots__ = ("id",)
@@ -105,22 +109,52 @@ class Retired(_message.Message):
     retired: bool
     def __init__(self, retired: _Optional[bool] = ...) -> None: ...
 
+class Tally(_message.Message):
+    __slots__ = ("stage_s", "steps", "tokens", "guessed", "accepted", "head_s", "draft_s", "hops_s")
+    STAGE_S_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GUESSED_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    HEAD_S_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_S_FIELD_NUMBER: _ClassVar[int]
+    HOPS_S_FIELD_NUMBER: _ClassVar[int]
+    stage_s: _containers.RepeatedScalarFieldContainer[float]
+    steps: int
+    tokens: int
+    guessed: int
+    accepted: int
+    head_s: float
+    draft_s: float
+    hops_s: float
+    def __init__(self, stage_s: _Optional[_Iterable[float]] = ..., steps: _Optional[int] = ..., tokens: _Optional[int] = ..., guessed: _Optional[int] = ..., accepted: _Optional[int] = ..., head_s: _Optional[float] = ..., draft_s: _Optional[float] = ..., hops_s: _Optional[float] = ...) -> None: ...
+
 class Deployment(_message.Message):
-    __slots__ = ("blueprint", "state", "failure", "requests", "idle_s")
+    __slots__ = ("blueprint", "state", "failure", "requests", "idle_s", "tally")
     BLUEPRINT_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     IDLE_S_FIELD_NUMBER: _ClassVar[int]
+    TALLY_FIELD_NUMBER: _ClassVar[int]
     blueprint: Blueprint
     state: str
     failure: Failure
     requests: int
     idle_s: float
-    def __init__(self, blueprint: _Optional[_Union[Blueprint, _Mapping]] = ..., state: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., requests: _Optional[int] = ..., idle_s: _Optional[float] = ...) -> None: ...
+    tally: Tally
+    def __init__(self, blueprint: _Optional[_Union[Blueprint, _Mapping]] = ..., state: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., requests: _Optional[int] = ..., idle_s: _Optional[float] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ...) -> None: ...
+
+class Link(_message.Message):
+    __slots__ = ("round_trip_s", "bytes_per_s")
+    ROUND_TRIP_S_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
+    round_trip_s: float
+    bytes_per_s: float
+    def __init__(self, round_trip_s: _Optional[float] = ..., bytes_per_s: _Optional[float] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("leased_bytes", "deployments")
+    __slots__ = ("leased_bytes", "deployments", "bytes_per_s", "links")
     class LeasedBytesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -128,11 +162,22 @@ class Status(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class LinksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Link
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Link, _Mapping]] = ...) -> None: ...
     LEASED_BYTES_FIELD_NUMBER: _ClassVar[int]
     DEPLOYMENTS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
     leased_bytes: _containers.ScalarMap[str, int]
     deployments: _containers.RepeatedCompositeFieldContainer[Deployment]
-    def __init__(self, leased_bytes: _Optional[_Mapping[str, int]] = ..., deployments: _Optional[_Iterable[_Union[Deployment, _Mapping]]] = ...) -> None: ...
+    bytes_per_s: float
+    links: _containers.MessageMap[str, Link]
+    def __init__(self, leased_bytes: _Optional[_Mapping[str, int]] = ..., deployments: _Optional[_Iterable[_Union[Deployment, _Mapping]]] = ..., bytes_per_s: _Optional[float] = ..., links: _Optional[_Mapping[str, Link]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("seed", "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
@@ -173,12 +218,14 @@ class TokenRequest(_message.Message):
     def __init__(self, plan_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class Token(_message.Message):
-    __slots__ = ("id", "finish")
+    __slots__ = ("id", "finish", "cached")
     ID_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
     id: int
     finish: str
-    def __init__(self, id: _Optional[int] = ..., finish: _Optional[str] = ...) -> None: ...
+    cached: int
+    def __init__(self, id: _Optional[int] = ..., finish: _Optional[str] = ..., cached: _Optional[int] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data")
@@ -246,13 +293,15 @@ class Step(_message.Message):
     def __init__(self, id: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Mapping[str, Tensor]] = ..., state_ops: _Optional[_Iterable[_Union[StateOp, _Mapping]]] = ...) -> None: ...
 
 class Hop(_message.Message):
-    __slots__ = ("plan_id", "stage", "step", "error")
+    __slots__ = ("plan_id", "stage", "step", "error", "stage_s")
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    STAGE_S_FIELD_NUMBER: _ClassVar[int]
     plan_id: str
     stage: int
     step: Step
     error: str
-    def __init__(self, plan_id: _Optional[str] = ..., stage: _Optional[int] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
+    stage_s: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, plan_id: _Optional[str] = ..., stage: _Optional[int] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., error: _Optional[str] = ..., stage_s: _Optional[_Iterable[float]] = ...) -> None: ...

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Hello(_message.Message):
-    __slots__ = ("wire_version", "id", "name", "run", "addresses", "backend", "memory_bytes", "members")
+    __slots__ = ("wire_version", "id", "name", "run", "addresses", "backend", "memory_bytes", "members", "ballast")
     WIRE_VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class Hello(_message.Message):
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    BALLAST_FIELD_NUMBER: _ClassVar[int]
     wire_version: int
     id: str
     name: str
@@ -24,7 +25,8 @@ class Hello(_message.Message):
     backend: str
     memory_bytes: int
     members: _containers.RepeatedCompositeFieldContainer[Acquaintance]
-    def __init__(self, wire_version: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., run: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., backend: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Acquaintance, _Mapping]]] = ...) -> None: ...
+    ballast: bytes
+    def __init__(self, wire_version: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., run: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., backend: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Acquaintance, _Mapping]]] = ..., ballast: _Optional[bytes] = ...) -> None: ...
 
 class Acquaintance(_message.Message):
     __slots__ = ("id", "addresses")

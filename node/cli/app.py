@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from api.errors import Failure
-from node.cli import chat, demo, models, pairing, start, status
+from node.cli import bench, chat, demo, models, pairing, start, status
 from node.terminal import plain
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for command in (
     status.status,
     models.models,
     models.check,
+    bench.bench,
     pairing.invite,
     pairing.join,
 ):

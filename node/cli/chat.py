@@ -1,19 +1,16 @@
 """`node chat`."""
 
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from api.errors import Failure, Kind
-from node.cli.children import child_node
+from node.cli.children import some_node
 from node.cli.client import Client, Json
-from node.cli.options import DEFAULT_STATE_DIR, OfflineOption, StateDirOption, as_failures, option
-from node.settings import STARTER_MODEL, ModelSettings
+from node.cli.options import DEFAULT_STATE_DIR, OfflineOption, StateDirOption, option
+from node.settings import STARTER_MODEL
 from node.terminal import plain, say
 
 _TEMPERATURE = 0.6  # the API's own default, 1, makes small models ramble
@@ -29,7 +26,7 @@ def chat(
 
     Example: node chat HuggingFaceTB/SmolLM2-360M-Instruct:q8 -p "Why is the sky blue?"
     """
-    with _node(state_dir, model, offline) as (client, name):
+    with some_node(state_dir, model, offline) as (client, name):
         if name is None and not client.call("/v1/models")["data"]:
             name = STARTER_MODEL
             _note(f"No model is on this machine yet; asking for {name}.")
@@ -37,25 +34,6 @@ def chat(
             _converse(client, name)
         else:
             _answer(client, name, [{"role": "user", "content": sys.stdin.read() if prompt is None else prompt}])
-
-
-@contextmanager
-def _node(state_dir: Path, model: str | None, offline: bool) -> Iterator[tuple[Client, str | None]]:
-    """A node, and the name by which it knows the model."""
-    if client := Client.find(state_dir):
-        yield client, model
-        return
-    from node.models.options import ModelOptions
-
-    with as_failures():
-        options = ModelOptions.of(ModelSettings([model] if model else []))
-    arguments = [
-        "--no-api",
-        *(["--offline"] * offline),
-        *(["--model", model] if model and options.library.named else []),
-    ]
-    with tempfile.TemporaryDirectory(prefix="hearth-chat-") as folder, child_node(Path(folder), arguments) as client:
-        yield client, str(options.preload[0]) if model else None
 
 
 def _converse(client: Client, model: str | None) -> None:

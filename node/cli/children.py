@@ -1,7 +1,8 @@
-"""Nodes that `demo` and `chat` run for themselves, on loopback, for as long as they last."""
+"""Nodes that `demo`, `chat` and `bench` run for themselves, on loopback, for as long as they last."""
 
 import os
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,12 +10,16 @@ from pathlib import Path
 
 from api.errors import Failure, Kind
 from node.cli.client import Client
+from node.cli.options import as_failures
 from node.lifeline import python_module
+from node.settings import ModelSettings
 
 _STOP_S = 15
 # The user's other HEARTH_ variables describe their own node, and would pull these into its cluster or onto its ports.
 _INHERITED = (
     "HEARTH_CACHE_DIR",
+    "HEARTH_DISK_CACHE",
+    "HEARTH_DRAFT",
     "HEARTH_ISA",
     "HEARTH_MEMORY",
     "HEARTH_THREADS",
@@ -57,3 +62,22 @@ def child_node(state_dir: Path, arguments: Sequence[str], cluster_key: str | Non
             process.wait(_STOP_S)
         process.kill()
         process.wait()
+
+
+@contextmanager
+def some_node(state_dir: Path, model: str | None, offline: bool) -> Iterator[tuple[Client, str | None]]:
+    """The running node or else a temporary one, and the name by which it knows the model."""
+    if client := Client.find(state_dir):
+        yield client, model
+        return
+    from node.models.options import ModelOptions
+
+    with as_failures():
+        options = ModelOptions.of(ModelSettings([model] if model else []))
+    arguments = [
+        "--no-api",
+        *(["--offline"] * offline),
+        *(["--model", model] if model and options.library.named else []),
+    ]
+    with tempfile.TemporaryDirectory(prefix="hearth-node-") as folder, child_node(Path(folder), arguments) as client:
+        yield client, str(options.preload[0]) if model else None

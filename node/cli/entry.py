@@ -4,8 +4,8 @@ import os
 import sys
 
 # Later commands are kept too, so that their arrival takes nothing away from Node.js.
-COMMANDS = {"start", "demo", "chat", "status", "models", "check", "invite", "join"}
-_RESERVED = {"doctor", "pull", "rm", "bench", "leave"}
+COMMANDS = {"start", "demo", "chat", "status", "models", "check", "bench", "invite", "join"}
+_RESERVED = {"doctor", "pull", "rm", "leave"}
 
 
 def hearth() -> None:

@@ -27,6 +27,20 @@ def start(
     backend: Annotated[str, option("--backend", "auto or cpu.")] = "auto",
     context: options.ContextOption = None,
     spread: Annotated[bool, option("--spread", "Use every node, not the fewest that fit.")] = False,
+    draft: Annotated[
+        str,
+        option(
+            "--draft",
+            "Guess ahead: auto (from the text itself), off, or a small model of the same family.",
+            metavar="M",
+        ),
+    ] = "auto",
+    disk_cache: Annotated[
+        str,
+        option(
+            "--disk-cache", "Disk space for packed weights, which make the next start quick; or off.", metavar="SIZE"
+        ),
+    ] = "50GB",
     offline: options.OfflineOption = False,
     api_port: Annotated[int | None, option("--api-port", "Default: 8415, or the next that is free.", **_PORT)] = None,
     no_api: Annotated[bool, option("--no-api", "Lend memory and compute, and serve no HTTP.")] = False,
@@ -72,10 +86,11 @@ def start(
         state_dir=state_dir,
         name=name,
         models=ModelSettings(
-            model or (), models_dir or (), lora or (), trust_remote_code or (), chat_template, offline
+            model or (), models_dir or (), lora or (), trust_remote_code or (), chat_template, offline, draft
         ),
         memory=memory,
         threads=threads,
+        disk_cache=disk_cache,
         context=context,
         spread=spread,
         api_port=api_port,

@@ -16,6 +16,7 @@ class Demand:
     model: Model
     costs: ModelCosts
     lighter: Mapping[str, ModelCosts]  # the same model at lower precisions, by name
+    draft: "Demand | None" = None
 
     def costs_with_adapters(self) -> ModelCosts:
         adapters, costs = self.model.adapters, self.costs
@@ -41,12 +42,14 @@ def decide(
 ) -> Adopt | Deploy:
     """Raises BUSY where waiting will help."""
     model, costs = demand.model, demand.costs_with_adapters()
-    able, holders = _devices(holdings, fetching=True), _devices(holdings, fetching=False)
+    able, holders = survey.devices(holdings, fetching=True), survey.devices(holdings, fetching=False)
     current = [deployment for deployment in survey.running() if deployment.blueprint.model.key == model.key]
     for deployment in current:
         old = deployment.blueprint
         if wishes.context is None or old.plan.context >= wanted_context(costs, wishes.context):
-            wishes = Wishes(old.wishes.context or wishes.context, old.wishes.spread or wishes.spread)
+            wishes = Wishes(
+                old.wishes.context or wishes.context, old.wishes.spread or wishes.spread, old.wishes.speculate
+            )
             if not old.model.lacks(model):
                 # A working model is not taken down for a download, unless its owner asked for every node.
                 devices = survey.free_memory(able if wishes.spread else holders, [deployment])
@@ -62,8 +65,8 @@ def decide(
         leaving = [*current, *idle[:count]]
         if plan := make_plan(plan_id, survey.free_memory(able, leaving), costs, context, spread=wishes.spread):
             no_download = make_plan(plan_id, survey.free_memory(holders, leaving), costs, context, spread=wishes.spread)
-            if no_download and len(no_download.stages) == len(plan.stages):
-                plan = no_download
+            if no_download:  # it wins a tie
+                plan = (max if wishes.spread else min)(no_download, plan, key=lambda choice: len(choice.stages))
             for deployment in reversed(idle[:count]):  # spare those whose memory turned out not to be needed
                 others = [other for other in leaving if other is not deployment]
                 if _has_room(plan, survey.free_memory(able, others)):
@@ -91,15 +94,19 @@ def _adopt_or_improve(
     return Adopt(old, final=not (longer or wider))
 
 
-def _devices(holdings: Mapping[Node, Holding], fetching: bool) -> list[Device]:
-    devices = []
-    for node, holding in holdings.items():
-        layers = frozenset(index for index, digest in enumerate(holding.digests[:-1]) if digest)
-        if (fetching and holding.may_fetch) or (layers and all(holding.digests)):
-            devices.append(Device(node.id, node.name, node.memory_bytes))
-        elif layers:
-            devices.append(Device(node.id, node.name, node.memory_bytes, layers, can_drive=bool(holding.digests[-1])))
-    return devices
+def with_draft(deploy: Deploy, draft: Demand, survey: Survey, holdings: Mapping[Node, Holding]) -> Deploy:
+    """A draft model takes only memory that the plan leaves spare on its driver. It never costs context or a hop."""
+    plan, (first, *others) = deploy.blueprint.plan, deploy.blueprint.plan.stages
+    first = replace(
+        first, memory_bytes=first.memory_bytes + draft.costs.total_bytes(min(plan.context, draft.costs.max_context))
+    )
+    holders = survey.free_memory(survey.devices(holdings, fetching=True), deploy.retire)
+    driver = next((device for device in holders if device.id == first.node_id and device.layers is None), None)
+    if driver is None or driver.memory_bytes < first.memory_bytes:
+        reason = f"{plan.reason}; {first.node_name} lacks the {'memory for' if driver else 'files of'} the draft model"
+        return replace(deploy, blueprint=replace(deploy.blueprint, plan=replace(plan, reason=reason)))
+    plan = replace(plan, stages=(first, *others))
+    return replace(deploy, blueprint=replace(deploy.blueprint, plan=plan, draft=draft.model))
 
 
 def _has_room(plan: Plan, devices: Sequence[Device]) -> bool:

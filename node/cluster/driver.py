@@ -3,14 +3,16 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from dataclasses import replace
 
 from api.errors import Failure, Kind
 from inference.request import Draw, Sampling, Token, TokenRequest
 from inference.scheduler import Scheduler
+from inference.speculation.guesser import Guesser
 from inference.step import PAGE_TOKENS, Step
 from node.cluster.peer import Directory, Worker
 from node.cluster.stage import Stage
-from node.cluster.values import Deployment, Hop, State
+from node.cluster.values import Deployment, Hop, State, Tally
 from node.failures import as_failure
 from partitioning import plan
 
@@ -22,7 +24,9 @@ class Driver:
     def __init__(self, stage: Stage, directory: Directory) -> None:
         self.blueprint, self._stage, self._directory = stage.blueprint, stage, directory
         self._plan = stage.blueprint.plan
-        self._scheduler = Scheduler(self._plan.kv_tokens // PAGE_TOKENS)
+        self._guesser = Guesser() if stage.blueprint.wishes.speculate else None
+        self._scheduler = Scheduler(self._plan.kv_tokens // PAGE_TOKENS, len(self._plan.stages), self._guesser)
+        self._tally = Tally(stage_s=(0.0,) * len(self._plan.stages))
         self._listeners: dict[int, asyncio.Queue[Token | Failure]] = {}  # by sequence
         self._under_way: dict[int, asyncio.Future[Hop]] = {}  # by step
         self._news, self._settled = asyncio.Event(), asyncio.Event()
@@ -34,7 +38,7 @@ class Driver:
     def deployment(self) -> Deployment:
         state = State.FAILED if self.failure else State.READY if self._settled.is_set() else State.LOADING
         idle_s = 0 if self._requests else asyncio.get_running_loop().time() - self._last_used
-        return Deployment(self.blueprint, state, self.failure, self._requests, idle_s)
+        return Deployment(self.blueprint, state, self.failure, self._requests, idle_s, self._tally)
 
     def stop(self, failure: Failure) -> None:
         """End every request with `failure`. `task` finishes when every stage's memory is free."""
@@ -125,24 +129,37 @@ class Driver:
         await asyncio.gather(*map(release, self._plan.stages))
 
     async def _schedule(self, worker: Worker, group: asyncio.TaskGroup) -> None:
-        """Keep one step under way for each stage, where there is that much to do."""
+        """Keep every stage at work, where there is that much to do."""
         while True:
             await self._news.wait()
             self._news.clear()
-            while len(self._under_way) < len(self._plan.stages) and (work := self._scheduler.schedule()):
+            if self.blueprint.draft:
+                await self._draft(worker)
+            while len(self._under_way) < self._scheduler.depth and (work := self._scheduler.schedule()):
                 step, draws = work
                 self._under_way[step.id] = asyncio.get_running_loop().create_future()
                 self._stage.inbox.put_nowait(Hop(self._plan.id, 0, step))
-                group.create_task(self._finish_step(worker, step, draws))
+                group.create_task(self._finish_step(worker, step, draws, asyncio.get_running_loop().time()))
 
-    async def _finish_step(self, worker: Worker, step: Step, draws: list[Draw]) -> None:
-        hop = await self._under_way[step.id]
+    async def _draft(self, worker: Worker) -> None:
+        """With several streams there is no idle arithmetic for a draft model to use."""
+        guesser, sequence, now = self._guesser, self._scheduler.lone_stream(), asyncio.get_running_loop().time
+        if guesser and sequence and (count := guesser.draft_length(sequence)):
+            start = now()
+            guesser.drafted(sequence, *await worker.draft(sequence.tokens, count))
+            self._tally = replace(self._tally, draft_s=self._tally.draft_s + now() - start)
+
+    async def _finish_step(self, worker: Worker, step: Step, draws: list[Draw], sent_at: float) -> None:
+        hop, now = await self._under_way[step.id], asyncio.get_running_loop().time
         try:
             if hop.error:
                 raise Failure(Kind.INTERNAL, hop.error)
-            token_ids = await worker.sample(hop.step, draws) if draws else []
-            for sequence, token in self._scheduler.complete(step, token_ids).items():
-                self._listeners[sequence].put_nowait(token)
+            back_at, drawn = now(), await worker.sample(hop.step, draws) if draws else []
+            if all(segment.start and segment.outputs == len(segment.tokens) for segment in step.segments):
+                self._count(hop, drawn, back_at - sent_at, now() - back_at)
+            for sequence, tokens in self._scheduler.complete(step, drawn).items():
+                for token in tokens:
+                    self._listeners[sequence].put_nowait(token)
         except Failure as failure:
             if failure.kind.needs_new_plan:
                 raise
@@ -152,3 +169,18 @@ class Driver:
                     listener.put_nowait(failure)
         del self._under_way[step.id]
         self._news.set()
+
+    def _count(self, hop: Hop, drawn: list[list[int]], ring_s: float, head_s: float) -> None:
+        if self._guesser:
+            self._guesser.costs.observe(hop.step.rows, ring_s + head_s)
+        old, tokens = self._tally, sum(map(len, drawn))
+        self._tally = replace(
+            old,
+            stage_s=tuple(map(sum, zip(old.stage_s, hop.stage_s, strict=True))),
+            steps=old.steps + 1,
+            tokens=old.tokens + tokens,
+            guessed=old.guessed + hop.step.rows - len(drawn),
+            accepted=old.accepted + tokens - len(drawn),
+            head_s=old.head_s + head_s,
+            hops_s=old.hops_s + ring_s - sum(hop.stage_s),
+        )

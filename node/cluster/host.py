@@ -24,7 +24,7 @@ class Host:
             if driver.task.done() and driver.deployment().idle_s > _FAILURE_SHOWN_S:
                 del self._drivers[plan_id]
         leases = {plan_id: stage.share.memory_bytes for plan_id, stage in self._stages.items()}
-        return Status(leases, tuple(driver.deployment() for driver in self._drivers.values()))
+        return Status(leases, tuple(driver.deployment() for driver in self._drivers.values()), self._directory.speed())
 
     async def inspect(self, model: Model) -> Holding:
         return await self._workshop.inspect(model)

@@ -6,7 +6,7 @@ from typing import NoReturn, Protocol
 
 from inference.request import Draw, Token, TokenRequest
 from inference.step import Step
-from node.cluster.values import Blueprint, Holding, Hop, Model, Node, Status
+from node.cluster.values import Blueprint, Holding, Hop, Model, Node, Speed, Status
 
 
 class Peer(Protocol):
@@ -48,13 +48,20 @@ class Directory(Protocol):
     def peer(self, node_id: str, name: str) -> Peer:
         """`name` is for messages, should the node be gone."""
 
+    def speed(self) -> Speed:
+        """This node's."""
+
 
 class Worker(Protocol):
     """A loaded stage. It runs calls in the order in which they are made."""
 
     async def forward(self, step: Step) -> Step: ...
 
-    async def sample(self, step: Step, draws: Sequence[Draw]) -> list[int]: ...
+    async def sample(self, step: Step, draws: Sequence[Draw]) -> list[list[int]]:
+        """The tokens of each draw: one, and one more for each guess that was right."""
+
+    async def draft(self, tokens: Sequence[int], count: int) -> tuple[tuple[int, ...], float]:
+        """Up to `count` guesses of the draft model at what follows, and the seconds that one took."""
 
     async def watch(self) -> NoReturn:
         """Raise when the worker dies."""
@@ -63,5 +70,5 @@ class Worker(Protocol):
 class Workshop(Protocol):
     async def inspect(self, model: Model) -> Holding: ...
 
-    def worker(self, model: Model, layers: range, kv_tokens: int) -> AbstractAsyncContextManager[Worker]:
+    def worker(self, blueprint: Blueprint, layers: range) -> AbstractAsyncContextManager[Worker]:
         """Entering fetches and loads the layers; leaving returns all of their memory."""

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
 from api.errors import Failure, Kind
-from node.cluster.decision import Adopt, Demand, Deploy, decide
+from node.cluster.decision import Adopt, Demand, Deploy, decide, with_draft
 from node.cluster.peer import Directory, Peer
 from node.cluster.survey import Survey, holdings_of
 from node.cluster.values import Blueprint, Model, Node, State, Wishes
@@ -66,6 +66,9 @@ class Placement:
             raise self._with_absentees(refusal, demand.model, survey, obstacles) from None
         if isinstance(decision, Adopt):
             return decision
+        if demand.draft and decision.blueprint.wishes.speculate:
+            holdings = await holdings_of(self._directory, survey.statuses, demand.draft.model)
+            decision = with_draft(decision, demand.draft, survey, holdings)
         failed = [
             d for d in survey.deployments() if d.state is State.FAILED and d.blueprint.model.key == demand.model.key
         ]

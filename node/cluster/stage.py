@@ -59,7 +59,7 @@ class Stage:
         await self._wanted.wait()
         try:
             async with (
-                self._workshop.worker(self.blueprint.model, self.share.layers, plan.kv_tokens) as worker,
+                self._workshop.worker(self.blueprint, self.share.layers) as worker,
                 asyncio.TaskGroup() as group,
             ):
                 group.create_task(worker.watch())
@@ -76,11 +76,13 @@ class Stage:
             self._settled.set()
 
     async def _compute(self, worker: Worker) -> None:
+        now = asyncio.get_running_loop().time
         while True:
             hop = await self.inbox.get()
             try:
                 if not hop.error:
-                    hop = replace(hop, step=await worker.forward(hop.step))
+                    start, step = now(), await worker.forward(hop.step)
+                    hop = replace(hop, step=step, stage_s=(*hop.stage_s, now() - start))
             except Failure as failure:
                 if failure.kind.needs_new_plan:
                     raise

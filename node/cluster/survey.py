@@ -1,7 +1,7 @@
 """The state of the cluster at one moment. Nobody keeps it: it is asked of every node when it is needed."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from api.errors import Failure
@@ -41,6 +41,19 @@ class Survey:
             for node, status in self.statuses.items()
         }
         return [replace(device, memory_bytes=device.memory_bytes - leased[device.id]) for device in devices]
+
+    def devices(self, holdings: Mapping[Node, Holding], fetching: bool) -> list[Device]:
+        """The nodes that have some of a model's layers, or with `fetching` may download them."""
+        devices = []
+        for node, holding in holdings.items():
+            speed = self.statuses[node].speed
+            device = Device(node.id, node.name, node.memory_bytes, bytes_per_s=speed.bytes_per_s, links=speed.links)
+            layers = frozenset(index for index, digest in enumerate(holding.digests[:-1]) if digest)
+            if (fetching and holding.may_fetch) or (layers and all(holding.digests)):
+                devices.append(device)
+            elif layers:
+                devices.append(replace(device, layers=layers, can_drive=bool(holding.digests[-1])))
+        return devices
 
 
 async def holdings_of(directory: Directory, nodes: Collection[Node], model: Model) -> dict[Node, Holding]:

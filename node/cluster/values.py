@@ -1,13 +1,13 @@
 """What nodes tell each other."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from api.errors import Failure
 from inference.spec import Precision
 from inference.step import Step
-from partitioning.plan import Plan
+from partitioning.plan import Link, Plan
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,11 @@ class Holding:
 
 @dataclass(frozen=True)
 class Wishes:
-    """--context and --spread."""
+    """--context, --spread, and whether --draft is on."""
 
     context: int | None = None
     spread: bool = False
+    speculate: bool = True
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Blueprint:
     model: Model
     plan: Plan
     wishes: Wishes  # kept, so that whichever node plans it again honours them
+    draft: Model | None = None  # on the driver
 
     @property
     def driver_id(self) -> str:
@@ -80,12 +82,27 @@ class State(StrEnum):
 
 
 @dataclass(frozen=True)
+class Tally:
+    """Sums over a plan's decode steps: those that held no prompt."""
+
+    stage_s: tuple[float, ...]
+    steps: int = 0
+    tokens: int = 0
+    guessed: int = 0
+    accepted: int = 0
+    head_s: float = 0  # the output head and sampling
+    draft_s: float = 0
+    hops_s: float = 0  # the rest of each trip: the network, and waiting for a stage's turn
+
+
+@dataclass(frozen=True)
 class Deployment:
     blueprint: Blueprint
     state: State
     failure: Failure | None
     requests: int
     idle_s: float
+    tally: Tally
 
     @property
     def idle(self) -> bool:
@@ -93,9 +110,18 @@ class Deployment:
 
 
 @dataclass(frozen=True)
+class Speed:
+    """What a node has measured."""
+
+    bytes_per_s: float = 0  # of its memory; 0 until it is known
+    links: Mapping[str, Link] = field(default_factory=dict)  # by node id
+
+
+@dataclass(frozen=True)
 class Status:
     leased_bytes: Mapping[str, int]  # by plan id
     deployments: tuple[Deployment, ...]  # those that this node drives
+    speed: Speed
 
 
 @dataclass(frozen=True)
@@ -104,3 +130,4 @@ class Hop:
     stage: int  # the stage that is to run it; one past the last is the driver, taking it back
     step: Step
     error: str = ""
+    stage_s: tuple[float, ...] = ()  # what each stage so far took

@@ -5,10 +5,11 @@ is used only for what is not on disk.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
+from typing import Any
 
 from download.errors import BadNameError, NotFoundError
 from download.folder import Folder
@@ -33,6 +34,7 @@ class OpenModel:
     checkpoint: Checkpoint
     tokenizer: Tokenizer
     end_tokens: frozenset[int]
+    sampling_defaults: Mapping[str, Any]
     demand: Demand
     lora: Lora | None = None
 
@@ -94,11 +96,13 @@ class Catalog:
         tokenizer = self._files.adapted_tokenizer(copy, base_copy)
         demand = with_adapters(base.demand, [describe_adapter(copy, lora, base.checkpoint)])
         end_tokens = base.end_tokens | tokenizer.end_tokens
-        return replace(base, name=name, tokenizer=tokenizer, end_tokens=end_tokens, demand=demand, lora=lora)
+        defaults = {**base.sampling_defaults, **tokenizer.sampling_defaults}
+        return OpenModel(name, base.copy, base.checkpoint, tokenizer, end_tokens, defaults, demand, lora)
 
     def _model(self, name: ModelName, copy: Copy, whole: bool) -> OpenModel:
         checkpoint, tokenizer = self._files.checkpoint(copy, whole), self._files.tokenizer(copy)
-        return OpenModel(name, copy, checkpoint, tokenizer, tokenizer.end_tokens, demand_for(name, checkpoint, copy))
+        demand = demand_for(name, checkpoint, copy)
+        return OpenModel(name, copy, checkpoint, tokenizer, tokenizer.end_tokens, tokenizer.sampling_defaults, demand)
 
     def _with_loras(self, model: OpenModel) -> OpenModel:
         demand = model.demand

@@ -34,6 +34,8 @@ def costs_of(checkpoint: Checkpoint, precision: Precision) -> ModelCosts:
         working_bytes_per_token=sizes.working_bytes_per_token,
         max_context=checkpoint.spec.max_context,
         page_tokens=PAGE_TOKENS,
+        head_bytes=sizes.head_bytes,
+        hop_bytes=4 * checkpoint.spec.hidden,
     )
 
 

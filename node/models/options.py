@@ -23,6 +23,7 @@ class ModelOptions:
     trusted: Sequence[ModelName]
     template: str | None
     offline: bool
+    draft: ModelName | None
 
     @classmethod
     def of(cls, settings: ModelSettings) -> "ModelOptions":
@@ -35,6 +36,7 @@ class ModelOptions:
                 raise Failure(Kind.INVALID, f"--lora {value!r} needs a name of its own: write NAME=REPO_OR_FOLDER.")
             loras[name] = _name_of(origin, folders, spare_name=name)
         trusted = [_name_of(value, folders) for value in settings.trusted]
+        draft = None if settings.draft in ("auto", "off") else _name_of(settings.draft, folders)
         roots = [_absolute(root) for root in settings.models_dirs]
         for root in roots:
             if not root.is_dir():
@@ -45,7 +47,7 @@ class ModelOptions:
             if not file.is_file():
                 raise Failure(Kind.NOT_FOUND, f"There is no file {file}. Check --chat-template.")
             template = read_override(Folder(file.parent), file.name)
-        return cls(Library(folders, roots), preload, loras, trusted, template, settings.offline or _hub_is_off())
+        return cls(Library(folders, roots), preload, loras, trusted, template, settings.offline or _hub_is_off(), draft)
 
 
 def _name_of(value: str, folders: dict[str, Path], spare_name: str | None = None) -> ModelName:

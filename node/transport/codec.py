@@ -7,8 +7,8 @@ from inference.request import Finish, Sampling, Token, TokenRequest
 from inference.spec import Precision
 from inference.step import Segment, StateAction, StateOp, Step, Tensor
 from networking.wire import cluster_pb2 as wire
-from node.cluster.values import Adapter, Blueprint, Deployment, Hop, Model, State, Status, Wishes
-from partitioning.plan import Plan, Stage
+from node.cluster.values import Adapter, Blueprint, Deployment, Hop, Model, Speed, State, Status, Tally, Wishes
+from partitioning.plan import Link, Plan, Stage
 
 FAILURE_KEY = "failure-bin"
 _MESSAGE_CHARACTERS = 1500  # gRPC limits metadata to 8 kB
@@ -60,13 +60,17 @@ def write_blueprint(blueprint: Blueprint) -> wire.Blueprint:
         reason=plan.reason,
         spread=blueprint.wishes.spread,
         requested_context=blueprint.wishes.context,
+        speculate=blueprint.wishes.speculate,
+        draft=write_model(blueprint.draft) if blueprint.draft else None,
     )
 
 
 def read_blueprint(message: wire.Blueprint) -> Blueprint:
     stages = (Stage(s.node_id, s.node_name, range(s.first_layer, s.end_layer), s.memory_bytes) for s in message.stages)
     plan = Plan(message.plan_id, tuple(stages), message.context, message.kv_tokens, message.reason)
-    return Blueprint(read_model(message.model), plan, Wishes(message.requested_context or None, message.spread))
+    wishes = Wishes(message.requested_context or None, message.spread, message.speculate)
+    draft = read_model(message.draft) if message.HasField("draft") else None
+    return Blueprint(read_model(message.model), plan, wishes, draft)
 
 
 def write_status(status: Status) -> wire.Status:
@@ -77,10 +81,14 @@ def write_status(status: Status) -> wire.Status:
             failure=write_failure(d.failure) if d.failure else None,
             requests=d.requests,
             idle_s=d.idle_s,
+            tally=wire.Tally(**vars(d.tally)),
         )
         for d in status.deployments
     ]
-    return wire.Status(leased_bytes=status.leased_bytes, deployments=deployments)
+    links = {node_id: wire.Link(**vars(link)) for node_id, link in status.speed.links.items()}
+    return wire.Status(
+        leased_bytes=status.leased_bytes, deployments=deployments, bytes_per_s=status.speed.bytes_per_s, links=links
+    )
 
 
 def read_status(message: wire.Status) -> Status:
@@ -91,10 +99,12 @@ def read_status(message: wire.Status) -> Status:
             read_failure(d.failure) if d.HasField("failure") else None,
             d.requests,
             d.idle_s,
+            Tally(tuple(d.tally.stage_s), *(getattr(d.tally, field.name) for field in fields(Tally)[1:])),
         )
         for d in message.deployments
     )
-    return Status(dict(message.leased_bytes), tuple(deployments))
+    links = {node_id: Link(link.round_trip_s, link.bytes_per_s) for node_id, link in message.links.items()}
+    return Status(dict(message.leased_bytes), tuple(deployments), Speed(message.bytes_per_s, links))
 
 
 def write_request(plan_id: str, request: TokenRequest) -> wire.TokenRequest:
@@ -122,11 +132,12 @@ def read_request(message: wire.TokenRequest) -> TokenRequest:
 
 
 def write_token(token: Token | None) -> wire.Token:
-    return wire.Token(id=token.id, finish=token.finish) if token else wire.Token()
+    return wire.Token(id=token.id, finish=token.finish, cached=token.cached) if token else wire.Token()
 
 
 def read_token(message: wire.Token) -> Token | None:
-    return Token(message.id, Finish(message.finish) if message.finish else None) if message.HasField("id") else None
+    finish = Finish(message.finish) if message.finish else None
+    return Token(message.id, finish, message.cached) if message.HasField("id") else None
 
 
 def write_hop(hop: Hop) -> wire.Hop:
@@ -136,7 +147,7 @@ def write_hop(hop: Hop) -> wire.Hop:
         tensors={name: wire.Tensor(**vars(tensor)) for name, tensor in hop.step.tensors.items()},
         state_ops=[wire.StateOp(**vars(op)) for op in hop.step.state_ops],
     )
-    return wire.Hop(plan_id=hop.plan_id, stage=hop.stage, step=step, error=hop.error)
+    return wire.Hop(plan_id=hop.plan_id, stage=hop.stage, step=step, error=hop.error, stage_s=hop.stage_s)
 
 
 def read_hop(message: wire.Hop) -> Hop:
@@ -146,4 +157,5 @@ def read_hop(message: wire.Hop) -> Hop:
     )
     tensors = {name: Tensor(t.dtype, tuple(t.shape), t.data) for name, t in step.tensors.items()}
     state_ops = (StateOp(StateAction(op.action), op.sequence, op.snapshot) for op in step.state_ops)
-    return Hop(message.plan_id, message.stage, Step(step.id, tuple(segments), tensors, tuple(state_ops)), message.error)
+    whole = Step(step.id, tuple(segments), tensors, tuple(state_ops))
+    return Hop(message.plan_id, message.stage, whole, message.error, tuple(message.stage_s))

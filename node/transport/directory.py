@@ -6,8 +6,9 @@ from networking.membership import Member, Outsider
 from networking.network import Network
 from node.cluster.host import Host
 from node.cluster.peer import Peer, Workshop
-from node.cluster.values import Node
+from node.cluster.values import Node, Speed
 from node.transport.client import RemotePeer
+from partitioning.plan import Link
 
 
 class NetworkDirectory:
@@ -15,10 +16,15 @@ class NetworkDirectory:
         self.own = own
         self.host = Host(own, self, workshop)
         self.network: Network | None = None  # replaced when the cluster key changes
+        self.bytes_per_s = 0.0  # of this node's memory, once it is measured
 
     def nodes(self) -> list[Node]:
         hellos = sorted((member.hello for member in self._members().values()), key=lambda hello: (hello.name, hello.id))
         return [self.own, *(Node(hello.id, hello.name, hello.backend, hello.memory_bytes) for hello in hellos)]
+
+    def speed(self) -> Speed:
+        meters = {node_id: member.meter for node_id, member in self._members().items() if member.meter.bytes_per_s}
+        return Speed(self.bytes_per_s, {node_id: Link(m.round_trip_s, m.bytes_per_s) for node_id, m in meters.items()})
 
     def outsiders(self) -> list[Outsider]:
         return self.network.membership.outsiders() if self.network else []

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import resource
 import socket
 import sys
 from contextlib import suppress
@@ -10,31 +11,46 @@ from download.folder import Folder
 from inference.adapters.lora import read_lora
 from inference.backends.choice import make_backend
 from inference.checkpoints.reader import read_checkpoint
-from inference.sampling import sample
+from inference.sampling import sample_rows
 from inference.shard import Shard
+from inference.speculation.draft import DraftModel
 from node.failures import as_failure
 from node.lifeline import when_parent_ends
-from node.worker.messages import LENGTH_BYTES, Failed, Load, Order, Sample, frame
+from node.worker.messages import LENGTH_BYTES, Draft, Failed, Load, Order, Sample, frame
+
+_OPEN_FILES = 4096
 
 
 class Engine:
     _shard: Shard
+    _draft: DraftModel
 
     def carry_out(self, order: Order) -> object:
         if isinstance(order, Load):
-            checkpoint = read_checkpoint(Folder(order.folder), allow_missing_shards=True)
-            adapters = [read_lora(Folder(path)) for path in order.adapters]
-            self._shard = Shard(
-                make_backend(order.precision, order.threads), checkpoint, order.layers, order.kv_tokens, adapters
-            )
+            self._load(order)
             return None
         if isinstance(order, Sample):
-            return [sample(row, draw) for row, draw in zip(self._shard.logits(order.step), order.draws, strict=True)]
+            return sample_rows(self._shard.logits(order.step), order.draws)
+        if isinstance(order, Draft):
+            return self._draft.guess(order.tokens, order.count)
         return self._shard.forward(order)
+
+    def _load(self, order: Load) -> None:
+        checkpoint = read_checkpoint(Folder(order.folder), allow_missing_shards=True)
+        adapters = [read_lora(Folder(path)) for path in order.adapters]
+        backend = make_backend(order.precision, order.threads, order.cache_bytes)
+        self._shard = Shard(backend, checkpoint, order.layers, order.kv_tokens, adapters)
+        if order.draft:
+            folder, precision, context = order.draft
+            backend = make_backend(precision, order.threads, order.cache_bytes)
+            self._draft = DraftModel(backend, read_checkpoint(Folder(folder)), context, checkpoint.spec.vocabulary)
 
 
 def main() -> None:
     when_parent_ends(lambda: os._exit(0))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # each mapped matrix keeps a file open, and macOS starts at 256
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard)), hard))
     connection, engine = socket.socket(fileno=int(sys.argv[1])), Engine()
     incoming = connection.makefile("rb")
     with suppress(ConnectionError):

@@ -21,6 +21,8 @@ class Load:
     layers: range
     kv_tokens: int
     threads: int
+    cache_bytes: int
+    draft: tuple[Path, Precision, int] | None  # its folder, precision and context
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,18 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Draft:
+    tokens: Sequence[int]
+    count: int
+
+
+@dataclass(frozen=True)
 class Failed:
     kind: Kind
     message: str
 
 
-Order = Load | Step | Sample
+Order = Load | Step | Sample | Draft
 
 
 def frame(message: object) -> bytes:

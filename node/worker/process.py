@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 from api.errors import Failure, Kind
 from inference.request import Draw
 from inference.step import Step
-from node.cluster.values import Holding, Model
+from node.cluster.values import Blueprint, Holding, Model
 from node.lifeline import python_module
 from node.models.holdings import Holdings
-from node.worker.messages import LENGTH_BYTES, Failed, Load, Order, Sample, frame
+from node.worker.messages import LENGTH_BYTES, Draft, Failed, Load, Order, Sample, frame
 
 # NumPy's own thread pool would only compete with the kernels'.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
@@ -30,8 +30,12 @@ class WorkerProcess:
         result: Step = await self.ask(step)
         return result
 
-    async def sample(self, step: Step, draws: Sequence[Draw]) -> list[int]:
-        result: list[int] = await self.ask(Sample(step, draws))
+    async def sample(self, step: Step, draws: Sequence[Draw]) -> list[list[int]]:
+        result: list[list[int]] = await self.ask(Sample(step, draws))
+        return result
+
+    async def draft(self, tokens: Sequence[int], count: int) -> tuple[tuple[int, ...], float]:
+        result: tuple[tuple[int, ...], float] = await self.ask(Draft(tokens, count))
         return result
 
     async def watch(self) -> NoReturn:
@@ -57,15 +61,15 @@ class WorkerProcess:
 
 
 class ProcessWorkshop:
-    def __init__(self, holdings: Holdings, threads: int) -> None:
-        self._holdings, self._threads = holdings, threads
+    def __init__(self, holdings: Holdings, threads: int, cache_bytes: int) -> None:
+        self._holdings, self._threads, self._cache_bytes = holdings, threads, cache_bytes
 
     async def inspect(self, model: Model) -> Holding:
         return await self._holdings.inspect(model)
 
     @asynccontextmanager
-    async def worker(self, model: Model, layers: range, kv_tokens: int) -> AsyncIterator[WorkerProcess]:
-        folder, *adapters = await self._holdings.obtain(model, layers)
+    async def worker(self, blueprint: Blueprint, layers: range) -> AsyncIterator[WorkerProcess]:
+        order = await self._load_order(blueprint, layers)
         ours, theirs = socket.socketpair()
         reader, writer = await asyncio.open_connection(sock=ours, limit=2**22)
         with theirs:
@@ -80,7 +84,7 @@ class ProcessWorkshop:
         try:
             worker = WorkerProcess(process, reader, writer)
             try:
-                await worker.ask(Load(folder, adapters, model.precision, layers, kv_tokens, self._threads))
+                await worker.ask(order)
             except Failure as failure:
                 if failure.kind.needs_new_plan:  # it died while loading, and would again
                     raise Failure(Kind.UNAVAILABLE, failure.message) from None
@@ -91,3 +95,11 @@ class ProcessWorkshop:
             with suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
+
+    async def _load_order(self, blueprint: Blueprint, layers: range) -> Load:
+        model, plan, draft = blueprint.model, blueprint.plan, None
+        folder, *adapters = await self._holdings.obtain(model, layers)
+        if (small := blueprint.draft) and layers.start == 0:
+            small_folder, *_ = await self._holdings.obtain(small, range(len(small.digests) - 1))
+            draft = (small_folder, small.precision, plan.context)
+        return Load(folder, adapters, model.precision, layers, plan.kv_tokens, self._threads, self._cache_bytes, draft)

@@ -145,6 +145,9 @@ def test_no_model_named_means_the_one_last_used_and_all_views_agree(nodes):
     assert nodes[2].ask("").model == "tiny:q4"
     listed = [model.id for model in nodes[1].api.models.list()]
     assert listed[0] == "tiny:q4" and "tiny" in listed and "truncated" not in listed
-    assert json.load(urllib.request.urlopen(f"{nodes[1].url}/cluster")) == nodes[1].command("status", "--json")
+    views = [json.load(urllib.request.urlopen(f"{nodes[1].url}/cluster")), nodes[1].command("status", "--json")]
+    for node in (node for view in views for node in view["nodes"]):
+        node["links"] = sorted(node["links"])  # their figures change with each heartbeat
+    assert views[0] == views[1]
     assert json.load(urllib.request.urlopen(f"{nodes[1].url}/health")) == {"status": "ok"}
     assert "tiny:q4 ready on attic layers 0-1" in nodes[2].command("status")

@@ -16,6 +16,7 @@ rng = np.random.default_rng(0)
 @dataclass
 class InMemory:
     values: np.ndarray
+    origin = ""
     shape = property(lambda self: self.values.shape)
 
     def read(self):
@@ -28,7 +29,7 @@ class InMemory:
 class Coded:
     """A random quantised matrix, and in `values` what it stands for."""
 
-    staging_bytes = 0
+    staging_bytes, origin = 0, ""
 
     def __init__(self, kind, outputs, groups):
         self.form, self.shape, self._groups = Form.grouped(kind, groups), (outputs, len(groups)), groups
@@ -69,14 +70,14 @@ def as_held(weights, precision):
     if precision == "bf16":
         mantissa, exponent = np.frexp(weights)
         return np.ldexp(np.rint(mantissa * 256) / 256, exponent)
-    half = 8 if precision == "q4" else 128
+    # The quantiser is free to choose its scales, so they are read back. test_kernels.py checks how good they are.
+    from inference.backends.cpu.target import LANES
 
-    def rounding(groups):
-        extreme = np.take_along_axis(groups, np.abs(groups).argmax(-1, keepdims=True), -1)
-        scale = (extreme / -half).astype(np.float16).astype(np.float32)
-        return np.rint(groups * (1 / np.where(scale == 0, 1, scale))).clip(-half, half - 1) * scale
-
-    return by_groups(weights, rounding)
+    (matrix,) = make_backend(Precision(precision), 2).load_linear([InMemory(weights)], []).matrices
+    scales = matrix.strips[:, :, -2 * LANES :].view(np.float16).transpose(0, 2, 1).reshape(-1, matrix.form.tiles, 1)
+    scale, half = scales[: len(weights)].astype(np.float32), 8 if precision == "q4" else 128
+    steps = by_groups(weights, lambda groups: np.rint(groups * (1 / np.where(scale == 0, 1, scale))))
+    return by_groups(steps.clip(-half, half - 1), lambda groups: groups * scale)
 
 
 def as_multiplied(x, precision):
@@ -94,7 +95,7 @@ def check_linear(precision):
         parts[0][0, :32] = 0
         matrix = backend.load_linear([InMemory(part) for part in parts], [InMemory(bias)])
         held = as_held(np.concatenate(parts), precision).astype(np.float64)
-        for rows in (1, 2, 3, 4, 5, 11):
+        for rows in (*range(1, 18), 37):
             x = normal(rows, inputs)
             x[-1, :32] = 0
             expected = as_multiplied(x, precision) @ held.T + bias
@@ -120,7 +121,7 @@ def check_stored(kind):
         parts.append(InMemory(normal(5, inputs)))
         bias = normal(95)
         stack = backend.load_linear(parts, [InMemory(bias)])
-        for rows in (1, 2, 3, 4, 9):
+        for rows in (1, 2, 3, 4, 9, 16, 19):
             # Whole numbers, with 127 in every tile, are quantised without loss however the tiles are cut.
             x = rng.choice(np.float32([127, -127, 127, -127, 127, -127, 127, -127, 50, -3, 0]), (rows, inputs))
             expected = x @ np.concatenate([part.values for part in parts]).T.astype(np.float64) + bias
@@ -147,11 +148,8 @@ def check_attention(heads, kv_heads, dim):
 
 
 def check_gate():
-    from inference.backends.cpu import pointwise
-    from inference.backends.cpu.pool import Pool
-
     gate = np.linspace(-200, 200, 4001, dtype=np.float32)
-    got = pointwise.gate(Pool(2), np.concatenate([gate, np.full_like(gate, 2)])[None])[0]
+    got = make_backend(Precision.F16, 2).gate(np.concatenate([gate, np.full_like(gate, 2)])[None])[0]
     np.testing.assert_allclose(got, 2 * gate / (1 + np.exp(-gate.astype(np.float64))), atol=1e-12, rtol=1e-5)
 
 
@@ -165,4 +163,4 @@ if __name__ == "__main__":
     check_gate()
     from inference.backends.cpu.target import ISA
 
-    print(f"checked {ISA}")
+    print(f"checked {ISA.name}")

@@ -1,18 +1,22 @@
 import os
 import platform
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from llvmlite import binding
 
-from tests.inference.kernel_checks import InMemory, normal
-from tests.support.shards import backend_for
+from inference.backends.cpu import dots, matmul, native
+from inference.backends.cpu.isa import ISAS, host_features
+from inference.backends.cpu.target import ISA
+from inference.forms import Kind
+from tests.inference.kernel_checks import InMemory, as_held, by_groups, normal
+from tests.support import arm
+from tests.support.shards import backend_for, load, logits_in_chunks
 
-X86 = platform.machine() == "x86_64"
-FEATURES = binding.get_host_cpu_features() if X86 else {}
 CHECKS = Path(__file__).with_name("kernel_checks.py")
 
 
@@ -20,39 +24,80 @@ def python(*arguments, **env):
     return subprocess.run([sys.executable, *arguments], env=os.environ | env, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("isa", ["avx512vnni", "avx2", "portable", "portable16"])
+@pytest.mark.parametrize("isa", ISAS)
 def test_kernels_match_numpy(isa):
-    if isa.startswith("avx") and not FEATURES.get(isa):
+    if not host_features().issuperset(ISAS[isa].features):
         pytest.skip(f"this CPU lacks {isa}")
     # The portable kernel must need nothing beyond the architecture's baseline.
     baseline = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""} if isa == "portable" else {}
     result = python(CHECKS, HEARTH_ISA=isa, **baseline)
-    assert result.stdout == f"checked {isa}\n", result.stderr
+    assert (result.stdout, result.stderr) == (f"checked {isa}\n", "")
 
 
-@pytest.mark.skipif(not X86, reason="needs an x86-64 compiler target")
-def test_the_vnni_kernel_compiles_to_its_instruction_on_any_x86():
-    script = """
-import numba
-from inference.backends.cpu.blocks import fp8_block, int4_block, int8_wide_block, q4_block, q8_block
-@numba.njit("void(int64)")
-def each(a):
-    q4_block(a, a, a, a, a, a, a, a, False)
-    q8_block(a, a, a, a, a, a, a, a, False)
-    int4_block(a, a, a, a, a, a, a, a, False)
-    int8_wide_block(a, a, a, a, a, a, a, a, False)
-    fp8_block(a, a, a, a, a, a, a, a, False)
-print(each.inspect_asm(each.signatures[0]))
-"""
-    features = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vnni"
-    result = python("-c", script, NUMBA_CPU_NAME="icelake-server", NUMBA_CPU_FEATURES=features)
-    products = [line for line in result.stdout.splitlines() if "vpdpbusd" in line and "zmm" in line]
-    assert len(products) >= 4 * 8 * (1 + 2 + 3 + 4), result.stderr
+@pytest.mark.parametrize(
+    ("isa", "triple", "instruction"),
+    [
+        ("avx512vnni", "x86_64-unknown-linux-gnu", r"vpdpbusd.*zmm"),
+        ("avxvnni", "x86_64-unknown-linux-gnu", r"\{vex\}\s+vpdpbusd.*ymm"),
+        ("avx2", "x86_64-apple-darwin", r"vpmaddubsw.*ymm"),
+        ("sdot", "arm64-apple-darwin", r"sdot"),
+    ],
+)
+def test_each_kernel_compiles_to_its_instruction_on_any_machine(isa, triple, instruction):
+    for kind in (kind for kind in Kind if kind.is_integer):
+        machine, module = native.optimised(ISAS[isa], kind, most_rows=2, triple=triple)
+        assert len(re.findall(instruction, machine.emit_assembly(module))) >= 8 * (1 + 2)
+
+
+@pytest.mark.skipif(not all(map(shutil.which, arm.TOOLS)), reason=f"needs {', '.join(arm.TOOLS)}")
+@pytest.mark.parametrize("isa", [ISAS["sdot"], ISAS["portable"]], ids=["sdot", "portable"])
+def test_the_arm_kernels_agree_with_the_portable_one_under_emulation(isa, tmp_path):
+    for kind in Kind:
+        assert native.agrees_with_portable(isa, kind, arm.runner(isa, kind, tmp_path)), kind
+
+
+def test_a_kernel_that_is_wrong_on_this_cpu_gives_way_to_the_portable_one(tmp_path, monkeypatch, caplog):
+    if not ISA.features:
+        pytest.skip("this CPU has only the portable kernel")
+    weights, x, backend = [InMemory(normal(40, 64))], normal(5, 64), backend_for("q4")
+    expected, right = backend.linear(x, backend.load_linear(weights, [])), dots.dot_for
+
+    def forgetful(builder, start, weights, inputs, bits):
+        return right(ISA)(builder, start, weights[:-1], inputs[:-1], bits)
+
+    monkeypatch.setattr(dots, "dot_for", lambda isa: forgetful if isa.features else right(isa))
+    monkeypatch.setattr(native, "CACHE_DIR", tmp_path)
+    monkeypatch.setattr(matmul, "block_for", native.block_for.__wrapped__)
+    monkeypatch.setattr(native.log, "propagate", True)
+    np.testing.assert_allclose(backend.linear(x, backend.load_linear(weights, [])), expected, atol=1e-4)
+    assert "is wrong on this CPU" in caplog.text
 
 
 def test_an_instruction_set_that_the_cpu_lacks_is_refused():
-    result = python(CHECKS, HEARTH_ISA="avx2", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
-    assert "this CPU runs only portable" in result.stderr
+    result = python(CHECKS, HEARTH_ISA="sdot" if platform.machine() == "x86_64" else "avx2")
+    assert "this CPU runs only" in result.stderr
+
+
+@pytest.mark.parametrize(("precision", "half"), [("q4", 8), ("q8", 128)])
+def test_the_quantiser_loses_less_than_rounding_to_the_extreme(precision, half):
+    def plainly(groups):
+        scale = (np.take_along_axis(groups, np.abs(groups).argmax(-1, keepdims=True), -1) / -half).astype(np.float16)
+        return np.rint(groups / scale).clip(-half, half - 1) * scale
+
+    def loss(held):
+        """Large weights matter most to a model's predictions. scripts/benchmark measures those."""
+        return np.sum(weights**2 * (held - weights) ** 2)
+
+    weights = np.random.default_rng(0).standard_normal((64, 512), np.float32)
+    assert loss(as_held(weights, precision)) < 0.9 * loss(by_groups(weights, plainly))
+
+
+def test_a_taped_step_is_the_step_that_python_runs(tiny):
+    (shard,) = load(tiny, "q4")
+    tokens = list(range(5, 75))
+    whole = logits_in_chunks([shard], tokens, [70])
+    for sizes in ([1] * 70, [7] * 10, [1, 2] * 20 + [10]):  # across pages, and with shapes that take turns
+        np.testing.assert_array_equal(logits_in_chunks([shard], tokens, sizes), whole)
 
 
 def test_a_second_process_compiles_nothing_and_needs_no_torch():

@@ -5,97 +5,162 @@ from hypothesis import strategies as st
 
 from inference.request import Finish, Sampling, TokenRequest
 from inference.scheduler import Scheduler
+from inference.speculation.guesser import Guesser
 from inference.step import PAGE_TOKENS
 
-PAGES = 4
+PAGES = 6
 
 
-def request(prompt, answer_length, end=()):
-    return TokenRequest(tuple(prompt), len(prompt), len(prompt) + answer_length, frozenset(end), Sampling())
+def request(prompt, answer_length, end=(), adapter=""):
+    return TokenRequest(tuple(prompt), len(prompt), len(prompt) + answer_length, frozenset(end), Sampling(), adapter)
 
 
-def next_token(history):
-    return hash(tuple(history)) % 1000
+def next_token(history, adapter):
+    """It depends on the whole history, and still repeats itself enough to be guessed at."""
+    chance = hash((*history, len(adapter)))
+    return history[-3] if len(history) > 2 and chance % 8 else chance // 8 % 1000
 
 
 class Machine:
-    """A model that remembers only through its pages, so a page that is shared or lost changes its answer."""
+    """A model that remembers only through its pages, so a page that is shared or lost wrongly changes its answer."""
 
     def __init__(self, scheduler):
-        self.scheduler, self.memory, self.ring, self.answers = scheduler, {}, deque(), {}
+        self.scheduler, self.memory, self.ring, self.answers, self.cached = scheduler, {}, deque(), {}, {}
+        self.rows = 0
 
     def send(self):
         if work := self.scheduler.schedule():
-            step, draws = work
-            pages = [page for segment in step.segments for page in segment.pages]
-            assert len(pages) == len(set(pages)) and set(pages) <= set(range(PAGES)) and step.rows <= 24
-            self.ring.append((step, draws))
+            self.ring.append(work)
+            self.rows += work[0].rows
+            assert work[0].rows
         return bool(work)
 
-    def finish(self):
+    def finish(self, fail=False):
         if not self.ring:
             return False
-        (step, draws), histories = self.ring.popleft(), []
-        for segment in step.segments:
-            slots = [(segment.pages[p // PAGE_TOKENS], p % PAGE_TOKENS) for p in range(segment.end)]
-            self.memory.update(zip(slots[segment.start :], segment.tokens, strict=True))
-            if segment.outputs:
-                histories.append(tuple(self.memory[slot] for slot in slots))
-        assert histories == [draw.tokens for draw in draws]
-        for sequence, token in self.scheduler.complete(step, [next_token(h) for h in histories]).items():
-            self.answers.setdefault(sequence, []).append(token.id)
+        (step, draws), drawn = self.ring.popleft(), []
+        places = {s: [(s.pages[p // PAGE_TOKENS], p % PAGE_TOKENS) for p in range(s.end)] for s in step.segments}
+        for segment, slots in places.items():  # as in a real step, all writes come before any read
+            for position, token in enumerate(segment.tokens, segment.start):
+                before = self.memory.get(slots[position - 1]) if position else len(segment.adapter)
+                self.memory[slots[position]] = (None if fail else token, hash(before))
+        if fail:
+            for segment in step.segments:
+                self.scheduler.remove(segment.sequence)
+            return [segment.sequence for segment in step.segments]
+        for segment, draw in zip((s for s in step.segments if s.outputs), draws, strict=True):
+            held, tokens = [self.memory[slot] for slot in places[segment]], []
+            assert (*draw.tokens, *draw.guesses)[segment.start :] == segment.tokens
+            sound = [link for _, link in held] == [hash(entry) for entry in [len(segment.adapter), *held[:-1]]]
+            history = [token if sound else -1 for token, _ in held]
+            while len(tokens) <= len(draw.guesses) and tuple(tokens) == draw.guesses[: len(tokens)]:
+                tokens.append(next_token(history[: len(draw.tokens) + len(tokens)], segment.adapter))
+            drawn.append(tokens)
+        for sequence, tokens in self.scheduler.complete(step, drawn).items():
+            self.answers.setdefault(sequence, []).extend(token.id for token in tokens)
+            self.cached.setdefault(sequence, tokens[0].cached)
         return True
+
+    def run(self):
+        for _ in range(5000):
+            if not self.send() | self.finish():
+                return
+
+    def ask(self, asked):
+        sequence = self.scheduler.add(asked)
+        self.run()
+        return self.answers[sequence], self.cached[sequence]
 
 
 actions = st.one_of(
-    st.tuples(st.just("add"), st.integers(1, 70), st.integers(1, 58)),
-    st.tuples(st.just("run"), st.integers(0, 3), st.integers(1, 20)),
-    st.tuples(st.just("cancel"), st.integers(0, 8), st.just(0)),
+    st.tuples(st.just("add"), st.integers(1, 130), st.integers(1, 58), st.integers(0, 3)),
+    st.tuples(st.just("add"), st.integers(1, 130), st.integers(1, 58), st.just(0)),
+    st.tuples(st.just("run"), st.integers(0, 3), st.integers(1, 20), st.just(0)),
+    st.tuples(st.sampled_from(["cancel", "fail"]), st.integers(0, 8), st.just(0), st.just(0)),
 )
 
 
-@settings(max_examples=300)
-@given(st.lists(actions, max_size=30))
-def test_every_request_gets_its_own_answer_and_no_page_is_lost(script):
-    machine = Machine(Scheduler(PAGES, step_tokens=24, step_sequences=5))
-    requests, cancelled = {}, set()
-    for action, a, b in script:
-        if action == "add":
-            asked = request([1000 * (len(requests) + 1) + i for i in range(a)], b)
+@settings(max_examples=400)
+@given(st.lists(actions, max_size=30), st.integers(1, 3), st.booleans())
+def test_every_request_gets_its_own_answer_and_no_page_is_lost(script, stages, speculate):
+    machine = Machine(Scheduler(PAGES, stages, Guesser() if speculate else None, step_tokens=48, step_sequences=12))
+    requests, cut_short = {}, set()
+    for action, a, b, kind in script:
+        if action == "add":  # many share a prefix, some under another adapter
+            asked = request([1000 * (kind // 2 * (i > 40) + 1) + i for i in range(a)], b, adapter="x" * (kind % 2))
             requests[machine.scheduler.add(asked)] = asked
         elif action == "cancel" and a in requests:
             machine.scheduler.remove(a)
-            cancelled.add(a)
+            cut_short.add(a)
+        elif action == "fail":
+            cut_short.update(machine.finish(fail=True) or ())
         elif action == "run":
             for _ in range(b):
                 while len(machine.ring) <= a and machine.send():
                     pass
                 machine.finish()
-    for _ in range(5000):
-        if not machine.send() | machine.finish():
-            break
+    machine.run()
 
     assert sorted(machine.scheduler.pool.take(machine.scheduler.pool.free)) == list(range(PAGES))
     for sequence, asked in requests.items():
         alone = list(asked.tokens)
         while len(alone) < asked.max_length:
-            alone.append(next_token(alone))
+            alone.append(next_token(alone, asked.adapter))
         got = [*asked.tokens, *machine.answers.get(sequence, [])]
-        assert got == (alone[: len(got)] if sequence in cancelled else alone)
+        assert got == (alone[: len(got)] if sequence in cut_short else alone)
 
 
-def test_a_long_prompt_is_chunked_and_shares_steps_with_a_running_answer():
-    scheduler = Scheduler(100, step_tokens=16)
-    running = scheduler.add(request([1, 2], 50))
-    scheduler.complete(scheduler.schedule()[0], [7])
-    long = scheduler.add(request(range(40), 5))
+def test_conversations_find_their_own_pages_again_and_the_least_recent_give_way():
+    machine = Machine(Scheduler(10))
+    first, second, third = ([start + i for i in range(100)] for start in (1000, 2000, 3000))
+    answer, cached = machine.ask(request(first, 40))
+    assert (cached, machine.ask(request(second, 1))[1]) == (0, 0)
+    assert machine.ask(request([*first, *answer, 7], 1))[1] == 128  # the answer counts too
+    assert machine.ask(request(first[:96], 1))[1] == 64  # the last token must be computed
+    assert machine.ask(request(third, 1))[1] == 0  # it takes the last page of `second`
+    assert (machine.ask(request(first, 1))[1], machine.ask(request(second, 1))[1]) == (96, 64)
+    assert machine.ask(request(first, 1, adapter="a"))[1] == 0
+
+
+def test_requests_that_arrive_together_compute_a_common_prompt_about_once():
+    machine = Machine(Scheduler(200))
+    for last in range(4):
+        machine.scheduler.add(request([*range(1000), last], 1))
+    machine.run()
+    assert len(machine.answers) == 4 and machine.rows < 1200
+
+
+def streaming(scheduler, count):
+    machine = Machine(scheduler)
+    sequences = [scheduler.add(request([n], 50)) for n in range(count)]
+    machine.send()
+    machine.finish()
+    return sequences
+
+
+def test_a_long_prompt_holds_up_neither_a_running_answer_nor_a_short_prompt():
+    (running,) = streaming(scheduler := Scheduler(100), 1)
+    long, short = scheduler.add(request(range(2000), 5)), scheduler.add(request([5] * 20, 5))
     step, draws = scheduler.schedule()
-    assert [(s.sequence, len(s.tokens), s.outputs) for s in step.segments] == [(running, 1, 1), (long, 15, 0)]
-    assert len(draws) == 1
+    assert [(s.sequence, len(s.tokens), s.outputs) for s in step.segments] == [
+        (running, 1, 1),
+        (short, 20, 1),
+        (long, 12, 0),
+    ]
+    assert len(draws) == 2
 
 
-def test_an_end_token_finishes_a_request():
-    scheduler = Scheduler(1)
-    sequence = scheduler.add(request([1], 9, end=[5]))
-    assert scheduler.complete(scheduler.schedule()[0], [5])[sequence].finish is Finish.STOP
+def test_streams_are_shared_out_so_that_every_stage_has_a_batch():
+    streaming(scheduler := Scheduler(100, stages=3), 8)
+    assert [scheduler.schedule()[0].rows for _ in range(scheduler.depth)] == [3, 3, 2]
+
+
+def test_an_end_token_finishes_a_request_even_among_right_guesses():
+    scheduler = Scheduler(2, guesser=Guesser())
+    sequence = scheduler.add(request([1, 2, 5] * 8, 20, end=[5]))
+    scheduler.complete(scheduler.schedule()[0], [[1]])
+    step, (draw,) = scheduler.schedule()
+    assert draw.guesses[:3] == (2, 5, 1)
+    tokens = scheduler.complete(step, [[2, 5, 1, 9]])[sequence]
+    assert [(token.id, token.finish) for token in tokens] == [(2, None), (5, Finish.STOP)]
     assert scheduler.schedule() is None

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import pytest
 
@@ -17,7 +18,7 @@ from node.cluster.host import Host
 from node.cluster.placement import Placement
 from node.cluster.replay import tokens_of
 from node.cluster.survey import Survey
-from node.cluster.values import Holding, Hop, Model, Node, Wishes
+from node.cluster.values import Holding, Hop, Model, Node, Speed, Wishes
 from node.transport import codec
 from partitioning.plan import LayerCost, ModelCosts
 
@@ -51,6 +52,9 @@ class Home:
     def nodes(self):
         return list(self.hosts)
 
+    def speed(self):
+        return Speed()
+
     def peer(self, node_id, name):
         return next(host for node, host in self.hosts.items() if node.id == node_id)
 
@@ -59,8 +63,8 @@ class Home:
         return Holding(DIGESTS)
 
     @asynccontextmanager
-    async def worker(self, model, layers, kv_tokens):
-        self.loads.append(model.name)
+    async def worker(self, blueprint, layers):
+        self.loads.append(blueprint.model.name)
         yield self
 
     async def forward(self, step):
@@ -71,7 +75,7 @@ class Home:
         return step
 
     async def sample(self, step, draws):
-        return [len(draw.tokens) for draw in draws]
+        return [[len(draw.tokens)] for draw in draws]
 
     async def watch(self):
         await asyncio.Future()
@@ -184,10 +188,48 @@ async def test_a_lease_ends_when_its_driver_leaves(home, monkeypatch):
     assert await ask(home.gateway(), "m") == [1, 2, 3]
 
 
+@pytest.mark.parametrize(("memory_bytes", "draft"), [(9000, None), (20_000, "small")])
+async def test_a_draft_model_takes_only_spare_memory_and_is_counted(home, memory_bytes, draft):
+    home.add("a", memory_bytes)
+    blueprint = await home.gateway().place(replace(demand("m"), draft=demand("small")))
+    assert (blueprint.draft and blueprint.draft.name, blueprint.plan.context) == (draft, 1024)
+    assert blueprint.plan.stages[0].memory_bytes == 400 + 4 * blueprint.plan.kv_tokens + (4496 if draft else 0)
+    assert ("lacks the memory for the draft" in blueprint.plan.reason) == (draft is None)
+    assert codec.read_blueprint(codec.write_blueprint(blueprint)) == blueprint
+
+
+async def test_stages_work_at_the_same_time(home, monkeypatch):
+    async def forward(step):
+        busy.append(step)
+        overlaps.append((len(busy), step.rows))
+        await asyncio.sleep(0.005)
+        busy.remove(step)
+        return step
+
+    busy, overlaps = [], []
+    home.add("a", 9000)
+    home.add("b", 9000)
+    await ask(gateway := home.gateway(spread=True), "m")
+    monkeypatch.setattr(home, "forward", forward)
+    long = TokenRequest(tuple(range(640)), 640, 641, frozenset(), Sampling())
+    assert [token.id async for token in tokens_of(gateway, demand("m"), long) if token] == [640]
+    assert (2, 64) in overlaps
+
+    async def stream_to_its_end():
+        return [token async for token in stream(gateway, "m", length=20)]
+
+    await asyncio.gather(*(stream_to_its_end() for _ in range(6)))
+    assert (2, 3) in overlaps
+
+
 def test_a_step_crosses_the_wire_whole():
     segments, ops = (Segment(3, 5, (1, 2), (7,), 1, "adapter"),), (StateOp(StateAction.RESTORE, 3, 9),)
     hop = Hop(
-        "plan", 2, Step(8, segments, {"a": Tensor("bf16", (2, 1), b"abcd"), "b": Tensor("f32", (0,), b"")}, ops), "e"
+        "plan",
+        2,
+        Step(8, segments, {"a": Tensor("bf16", (2, 1), b"abcd"), "b": Tensor("f32", (0,), b"")}, ops),
+        "e",
+        (0.5,),
     )
     message = codec.write_hop(hop)
     assert codec.read_hop(type(message).FromString(message.SerializeToString())) == hop

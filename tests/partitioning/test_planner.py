@@ -1,10 +1,12 @@
 import re
+from dataclasses import replace
 from itertools import combinations, pairwise, permutations
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from partitioning.plan import Device, LayerCost, ModelCosts
+from partitioning.plan import Device, LayerCost, Link, ModelCosts
 from partitioning.planner import choose_context, fits, make_plan
 from partitioning.refusal import explain_refusal
 
@@ -34,10 +36,13 @@ any_costs = st.builds(
     st.just(32),
 )
 any_devices = st.lists(st.integers(1, 900), min_size=1, max_size=6).map(lambda sizes: devices(*sizes))
+any_measured = st.lists(st.tuples(st.integers(1, 900), st.integers(1, 99)), min_size=1, max_size=6).map(
+    lambda kinds: measured(*kinds, round_trips_ms={(0, 1): 9, (2, 4): 30})
+)
 
 
 @settings(max_examples=500)
-@given(any_devices, any_costs, st.integers(2, 8192), st.booleans())
+@given(any_devices | any_measured, any_costs, st.integers(2, 8192), st.booleans())
 def test_every_layer_once_contiguous_and_within_memory(cluster, costs, context, spread):
     plan = make_plan("p", cluster, costs, context, spread=spread)
     assert (plan is not None) == fits(cluster, costs, context)
@@ -47,7 +52,8 @@ def test_every_layer_once_contiguous_and_within_memory(cluster, costs, context, 
     assert all(sizes(plan)) and len({stage.node_id for stage in plan.stages}) == len(plan.stages)
     assert context <= plan.kv_tokens <= 4 * (context + 31) and plan.kv_tokens % 32 == 0
     memory = {device.id: device.memory_bytes for device in cluster}
-    assert memory[plan.stages[0].node_id] == max(memory.values())
+    rivals = [stage.node_id for stage in plan.stages] if "for speed" in plan.reason else memory
+    assert memory[plan.stages[0].node_id] == max(memory[rival] for rival in rivals)
     for stage in plan.stages:
         held = sum(
             costs.layers[i].weight_bytes + costs.layers[i].kv_bytes_per_token * plan.kv_tokens for i in stage.layers
@@ -141,3 +147,41 @@ def test_a_refusal_has_the_numbers_and_only_the_precisions_that_fit():
         part in message for part in ("587 MB", "533 MB of weights", "350 MB (node0 200 MB, node1 150 MB)", "m:q4")
     )
     assert "m:q8" not in message
+
+
+def measured(*kinds, round_trips_ms=None):
+    """Each kind is megabytes of memory and gigabytes a second."""
+
+    def link(a, b):
+        return Link((round_trips_ms or {}).get((min(a, b), max(a, b)), 1) / 1000, 1e8)
+
+    return [
+        replace(device, bytes_per_s=rate * 1e9, links={f"id{b}": link(a, b) for b in range(len(kinds)) if b != a})
+        for a, (device, (_, rate)) in enumerate(zip(devices(*(size for size, _ in kinds)), kinds, strict=True))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cluster", "ring", "words"),
+    [
+        (measured((2000, 10), (1000, 40)), [1], "chosen for speed: an estimated 10 ms a token, against 42 ms on node0"),
+        (measured((2000, 10), (1000, 10.5)), [0], "fits on one node"),
+        (measured((2000, 10), (1000, 0)), [0], "fits on one node"),
+        (measured((2000, 10), (500, 40), (400, 40)), [1, 2], "would fit on one node, and is faster on one more"),
+        (measured((2000, 10), (500, 13), (400, 13)), [0], "fits on one node"),
+        (measured((2000, 10), (500, 40), (400, 40), round_trips_ms={(1, 2): 30}), [0], "fits on one node"),
+        (measured((500, 20), (450, 20), (400, 20), round_trips_ms={(0, 1): 30}), [0, 2], "needs 2 nodes"),
+    ],
+)
+def test_the_fastest_of_the_fewest_is_chosen_and_one_more_only_if_it_is_clearly_faster(cluster, ring, words):
+    plan = make_plan("p", cluster, SMOL_F32, 1024, spread=False)
+    assert [stage.node_id for stage in plan.stages] == [f"id{index}" for index in ring] and words in plan.reason
+
+
+@pytest.mark.parametrize("count", [4, 9])
+def test_the_ring_avoids_slow_links(count):
+    cluster = measured(*[(900 - n, 20) for n in range(count)], round_trips_ms={(0, 1): 30, (2, 3): 30})
+    plan = make_plan("p", cluster, SMOL_F32, 1024, spread=True)
+    ring = [int(stage.node_id[2:]) for stage in plan.stages]
+    assert ring[0] == 0 and sorted(ring) == list(range(count)) and "ordered by link times" in plan.reason
+    assert not [pair for pair in pairwise([*ring, 0]) if set(pair) in ({0, 1}, {2, 3})]

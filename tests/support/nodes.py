@@ -107,7 +107,12 @@ class Program:
         return json.loads(result.stdout) if "--json" in arguments else result.stdout
 
     def children(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        """But for the one that measures memory, for a moment at the start."""
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                found += [] if "node.bandwidth" in child.cmdline() else [child]
+        return found
 
     def stop(self):
         """Ctrl-C, which a terminal sends to the whole process group."""

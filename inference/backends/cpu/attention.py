@@ -6,20 +6,25 @@ Both are dense strips, so scores and weighted sums are the same block product th
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from inference.backends.cpu.blocks import BLOCK_ROWS, DENSE_WIDTH, f16_block
-from inference.backends.cpu.packing import aligned_zeros
-from inference.backends.cpu.pool import Pool, run
-from inference.backends.cpu.scalars import address, exp, f32, floats_at, greater, int64s_at, to_f16, uint16s_at
-from inference.backends.cpu.target import helper, kernel, task
+from inference.backends.cpu.blocks import strip_width
+from inference.backends.cpu.jobs import Jobs, aligned_bytes
+from inference.backends.cpu.native import block_for, call_block
+from inference.backends.cpu.scalars import exp, f32, floats_at, greater, int64s_at, to_f16, uint16s_at
+from inference.backends.cpu.target import ISA, helper, task
+from inference.forms import Kind
+from inference.rope import Floats
 from inference.spec import GROUP, round_up
 from inference.step import PAGE_TOKENS, STEP_TOKENS, Segment
 
+_WIDTH, _ROWS = strip_width(ISA, Kind.F16), ISA.dense_rows
 _TASK_QUERIES = 16  # they share each page while it is in the L1 cache
+_SEGMENTS, _PAGES, _SCORES, _SCORE_STRIDE = range(4)  # the fields of a layout's header
 
 
 @dataclass(frozen=True)
@@ -29,65 +34,76 @@ class Cache:
 
     @classmethod
     def empty(cls, pages: int, kv_heads: int, head_dim: int) -> "Cache":
-        return cls(aligned_zeros((pages, kv_heads, 2 * PAGE_TOKENS * (head_dim + round_up(head_dim, GROUP)))), head_dim)
+        size = 2 * PAGE_TOKENS * (head_dim + round_up(head_dim, GROUP))
+        return cls(aligned_bytes(pages * kv_heads * size, zeros=True).reshape(pages, kv_heads, size), head_dim)
 
 
-@dataclass(frozen=True)
 class Layout:
-    """A step's segments, as arrays for the kernels."""
+    """The current step's segments. Tasks reach them through a header that stays in place, so a tape serves any step."""
 
-    segments: NDArray[np.int64]  # for each: its first row, first position, rows, and first entry in `pages`
-    pages: NDArray[np.int64]
-    longest: int  # in whole pages' worth of tokens
+    def __init__(self, threads: int) -> None:
+        self.header, self.lengths = np.zeros(4, np.int64), tuple[int, ...]()
+        self.queries = max(1, min(_TASK_QUERIES, 2 * STEP_TOKENS // threads))  # the footprint allows that many scores
+        self._threads = threads
 
-    @classmethod
-    def of(cls, segments: Sequence[Segment]) -> "Layout":
+    def set(self, segments: Sequence[Segment]) -> None:
         table, pages, row = [], list[int](), 0
-        for segment in segments:
+        for segment in segments:  # its first row, first position, rows, and first entry in `pages`
             table.append((row, segment.start, len(segment.tokens), len(pages)))
             row += len(segment.tokens)
             pages += segment.pages
-        longest = round_up(max(segment.end for segment in segments), PAGE_TOKENS)
-        return cls(np.array(table, np.int64), np.array(pages, np.int64), longest)
+        # An odd number of cache lines, so that the rows of a block do not compete for one set of the cache.
+        stride = 4 * round_up(max(segment.end for segment in segments), PAGE_TOKENS) + 64
+        scores = aligned_bytes(self._threads * self.queries * stride)
+        self._arrays = (np.array(table, np.int64), np.array(pages, np.int64), scores)
+        self.header[:] = *(array.ctypes.data for array in self._arrays), stride
+        self.lengths = tuple(len(segment.tokens) for segment in segments)
 
 
-def attend(
-    pool: Pool, q: NDArray[np.float32], k: NDArray[np.float32], v: NDArray[np.float32], cache: Cache, layout: Layout
-) -> NDArray[np.float32]:
-    queries = max(1, min(_TASK_QUERIES, 2 * STEP_TOKENS // pool.threads))  # the footprint allows that many score rows
-    scratch = np.empty((pool.threads, queries, 2 * round_up(cache.head_dim, GROUP) + layout.longest), np.float32)
-    y = np.empty(q.shape, np.float32)
-    _attend(
-        pool.board(), _WRITE, _ATTEND, q, k, v, cache.pages, cache.head_dim, layout.segments, layout.pages, scratch, y
-    )
+def attend(jobs: Jobs, q: Floats, k: Floats, v: Floats, cache: Cache, layout: Layout) -> Floats:
+    kv_heads, group, padded = cache.pages.shape[1], q.shape[1] // k.shape[1], round_up(cache.head_dim, GROUP)
+    shared = (cache.pages, layout.header, kv_heads, cache.head_dim, padded)
+    jobs.run(_write, kv_heads, *shared, len(layout.lengths), k, k.strides[0], v, v.strides[0])
+    work, y = _work(layout.lengths, group, layout.queries), jobs.empty(np.float32, *q.shape)
+    scratch = jobs.empty(np.float32, jobs.threads, layout.queries, 2 * padded)
+    operands = (work, q, q.strides[0], y, group, scratch, layout.queries, block_for(Kind.F16))
+    jobs.run(_attend, len(work) * kv_heads, *shared, *operands)
     return y
 
 
-@helper
-def _cache_shape(arguments: Any) -> tuple[int, int, int]:
-    """KV heads, a head's dimensions, and those padded as the values are. Both tasks' arguments begin alike."""
-    return arguments[2], arguments[3], -(-arguments[3] // GROUP) * GROUP
+@lru_cache(maxsize=4)
+def _work(lengths: tuple[int, ...], group: int, most: int) -> NDArray[np.int64]:
+    """A segment, its first query and their number. Query n is token n // group, head n % group within the group."""
+    spans = ((n, first, length * group) for n, length in enumerate(lengths) for first in range(0, length * group, most))
+    return np.array([(n, first, min(most, end - first)) for n, first, end in spans], np.int64)
 
 
 @helper
 def _page_at(arguments: Any, entry: int, head: int) -> Any:
-    kv_heads, dim, padded = _cache_shape(arguments)
-    return arguments[0] + (int64s_at(arguments[1])[entry] * kv_heads + head) * 2 * PAGE_TOKENS * (dim + padded)
+    page = int64s_at(int64s_at(arguments[1])[_PAGES])[entry]
+    return arguments[0] + (page * arguments[2] + head) * 2 * PAGE_TOKENS * (arguments[3] + arguments[4])
+
+
+@helper
+def _segment(arguments: Any, number: int) -> Any:
+    return int64s_at(int64s_at(arguments[1])[_SEGMENTS] + 32 * number)
 
 
 @task
-def _write_task(arguments: Any, head: int, thread: int) -> None:
-    _, dim, padded = _cache_shape(arguments)
+def _write(arguments: Any, head: int, thread: int) -> None:
+    dim, padded = arguments[3], arguments[4]
     k, k_stride, v, v_stride = arguments[6], arguments[7], arguments[8], arguments[9]
     for number in range(arguments[5]):
-        segment = int64s_at(arguments[4] + 32 * number)
+        segment = _segment(arguments, number)
         for offset in range(segment[2]):
             row, (page, slot) = segment[0] + offset, divmod(segment[1] + offset, PAGE_TOKENS)
             key, value = floats_at(k + row * k_stride + 4 * head * dim), floats_at(v + row * v_stride + 4 * head * dim)
             target = _page_at(arguments, segment[3] + page, head)
             keys, values = uint16s_at(target + 2 * slot), uint16s_at(target + 2 * (dim * PAGE_TOKENS + slot * padded))
+            for index in range(dim):  # the keys pass through the values' place, where their conversion vectorises
+                values[index] = to_f16(key[index])
             for index in range(dim):
-                keys[index * PAGE_TOKENS] = to_f16(key[index])
+                keys[index * PAGE_TOKENS] = values[index]
             for index in range(dim):
                 values[index] = to_f16(value[index])
 
@@ -108,81 +124,50 @@ def _softmax(scores: Any, visible: int, length: int) -> None:
 
 
 @task
-def _attend_task(arguments: Any, index: int, thread: int) -> None:
-    """A few queries of one segment on one KV head. Query n is token n // group, head n % group within the group."""
-    kv_heads, dim, padded = _cache_shape(arguments)
-    q, q_stride, y, group, stride = arguments[5], arguments[6], arguments[7], arguments[8], arguments[11]
-    work, head = int64s_at(arguments[4] + 40 * (index // kv_heads)), index % kv_heads
-    first_row, start, first_page, first, count = work[0], work[1], work[2], work[3], work[4]
+def _attend(arguments: Any, index: int, thread: int) -> None:
+    """A few queries of one segment on one KV head."""
+    header, kv_heads, dim, padded = int64s_at(arguments[1]), arguments[2], arguments[3], arguments[4]
+    q, q_stride, y, group, block = arguments[6], arguments[7], arguments[8], arguments[9], arguments[12]
+    work, head = int64s_at(arguments[5] + 24 * (index // kv_heads)), index % kv_heads
+    segment, first, count = _segment(arguments, work[0]), work[1], work[2]
+    first_row, start, first_page = segment[0], segment[1], segment[3]
     length = start + (first + count - 1) // group + 1
-    # A scratch row holds one query, its result and its scores.
-    queries = arguments[9] + thread * arguments[10]
-    results, scores = queries + 4 * padded, queries + 8 * padded
+    last_page = first_page + (length - 1) // PAGE_TOKENS
+    pair, wide = 8 * padded, header[_SCORE_STRIDE]  # a row of scratch holds a query and its result
+    queries, scores = arguments[10] + thread * arguments[11] * pair, header[_SCORES] + thread * arguments[11] * wide
+    results = queries + 4 * padded
 
     scale = f32(1) / np.sqrt(f32(dim))
     for n in range(count):
         token, member = divmod(first + n, group)
         source = floats_at(q + (first_row + token) * q_stride + 4 * (head * group + member) * dim)
         for d in range(dim):
-            floats_at(queries + n * stride)[d] = source[d] * scale
+            floats_at(queries + n * pair)[d] = source[d] * scale
 
-    for position in range(0, length, DENSE_WIDTH):
-        keys = _page_at(arguments, first_page + position // PAGE_TOKENS, head) + 2 * (position % PAGE_TOKENS)
-        for n in range(0, count, BLOCK_ROWS):
-            rows, out = min(BLOCK_ROWS, count - n), scores + n * stride + 4 * position
-            f16_block(keys, 2 * PAGE_TOKENS, dim, queries + n * stride, stride, out, stride, rows, False)
+    # Pages lie anywhere, so each block is told how far off the next one is, to fetch it meanwhile.
+    for position in range(0, length, _WIDTH):
+        entry = first_page + position // PAGE_TOKENS
+        page = _page_at(arguments, entry, head)
+        keys, ahead = page + 2 * (position % PAGE_TOKENS), _page_at(arguments, min(entry + 1, last_page), head) - page
+        for n in range(0, count, _ROWS):
+            rows, out = min(_ROWS, count - n), scores + n * wide + 4 * position
+            call_block(block, keys, 2 * PAGE_TOKENS, dim, queries + n * pair, pair, out, wide, rows, 0, ahead)
 
     for n in range(count):
-        _softmax(floats_at(scores + n * stride), start + (first + n) // group + 1, length)
+        _softmax(floats_at(scores + n * wide), start + (first + n) // group + 1, length)
 
     for position in range(0, length, PAGE_TOKENS):
-        values = _page_at(arguments, first_page + position // PAGE_TOKENS, head) + 2 * dim * PAGE_TOKENS
-        tokens = min(PAGE_TOKENS, length - position)
-        for n in range(0, count, BLOCK_ROWS):
-            rows, weights = min(BLOCK_ROWS, count - n), scores + n * stride + 4 * position
-            for d in range(0, padded, DENSE_WIDTH):
-                out = results + n * stride + 4 * d
-                f16_block(values + 2 * d, 2 * padded, tokens, weights, stride, out, stride, rows, position > 0)
+        entry, tokens = first_page + position // PAGE_TOKENS, min(PAGE_TOKENS, length - position)
+        page = _page_at(arguments, entry, head)
+        values, ahead = page + 2 * dim * PAGE_TOKENS, _page_at(arguments, min(entry + 1, last_page), head) - page
+        for n in range(0, count, _ROWS):
+            rows, weights = min(_ROWS, count - n), scores + n * wide + 4 * position
+            for d in range(0, padded, _WIDTH):
+                out = results + n * pair + 4 * d
+                call_block(block, values + 2 * d, 2 * padded, tokens, weights, wide, out, pair, rows, position, ahead)
 
     for n in range(count):
         token, member = divmod(first + n, group)
         target = floats_at(y + 4 * (((first_row + token) * kv_heads + head) * group + member) * dim)
         for d in range(dim):
-            target[d] = floats_at(results + n * stride)[d]
-
-
-@kernel(
-    "int64[:, ::1](int64[::1], int64, int64, float32[:, :], float32[:, :], float32[:, :], uint8[:, :, ::1], int64, "
-    "int64[:, ::1], int64[::1], float32[:, :, ::1], float32[:, ::1])"
-)
-def _attend(
-    board: Any,
-    write: int,
-    attend: int,
-    q: Any,
-    k: Any,
-    v: Any,
-    cache: Any,
-    dim: int,
-    segments: Any,
-    pages: Any,
-    scratch: Any,
-    y: Any,
-) -> Any:
-    kv_heads, group, most = cache.shape[1], q.shape[1] // k.shape[1], scratch.shape[1]
-    shared = (address(cache), address(pages), kv_heads, dim)
-    new = (address(segments), len(segments), address(k), k.strides[0], address(v), v.strides[0])
-    run(board, write, kv_heads, shared + new)
-
-    work, items = np.empty((len(q) * group // most + len(segments), 5), np.int64), 0
-    for n in range(len(segments)):
-        for first in range(0, segments[n, 2] * group, most):
-            work[items, 0], work[items, 1], work[items, 2] = segments[n, 0], segments[n, 1], segments[n, 3]
-            work[items, 3], work[items, 4] = first, min(most, segments[n, 2] * group - first)
-            items += 1
-    operands = (address(work), address(q), q.strides[0], address(y), group)
-    run(board, attend, items * kv_heads, shared + operands + (address(scratch), scratch.strides[0], scratch.strides[1]))
-    return work  # Numba frees an array after its last mention, and the tasks know this one only by its address
-
-
-_WRITE, _ATTEND = _write_task.address, _attend_task.address
+            target[d] = floats_at(results + n * pair)[d]

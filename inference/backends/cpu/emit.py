@@ -7,21 +7,32 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from inference.backends.cpu.target import CONVERTS_HALVES, LANES
-
 Value: TypeAlias = Any
 Type: TypeAlias = Any
 Builder: TypeAlias = Any
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+vector = ir.VectorType
 
 
-def vector(element: Type, count: int = LANES) -> Type:
-    return ir.VectorType(element, count)
-
-
-def splat(element: Type, value: float, count: int = LANES) -> Value:
+def splat(element: Type, value: float, count: int) -> Value:
     return ir.Constant(vector(element, count), [value] * count)
+
+
+def like(other: Value, value: float) -> Value:
+    """`value` in every lane of a vector of the same type as `other`."""
+    return splat(other.type.element, value, other.type.count)
+
+
+def spread(builder: Builder, scalar: Value, count: int) -> Value:
+    first = builder.insert_element(ir.Constant(vector(scalar.type, count), None), scalar, I32(0))
+    return builder.shuffle_vector(first, first, splat(I32, 0, count))
+
+
+def pick(builder: Builder, lanes: range, first: Value, second: Value | None = None) -> Value:
+    """Those lanes of `first`, or of both vectors end to end."""
+    mask = ir.Constant(vector(I32, len(lanes)), list(lanes))
+    return builder.shuffle_vector(first, first if second is None else second, mask)
 
 
 def call(builder: Builder, name: str, result: Type, *arguments: Value) -> Value:
@@ -30,7 +41,7 @@ def call(builder: Builder, name: str, result: Type, *arguments: Value) -> Value:
 
 
 def multiply_add(builder: Builder, a: Value, b: Value, c: Value) -> Value:
-    return call(builder, f"llvm.fmuladd.v{LANES}f32", a.type, a, b, c)
+    return call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
 
 def pointer(builder: Builder, address: Value) -> Value:
@@ -51,26 +62,8 @@ def store(builder: Builder, base: Value, offset: int, value: Value) -> None:
     builder.store(value, builder.bitcast(advance(builder, base, offset), value.type.as_pointer()), align=1)
 
 
-def broadcast(builder: Builder, base: Value, offset: int, kind: Type) -> Value:
-    first = builder.insert_element(ir.Constant(vector(kind), None), load(builder, base, offset, kind), I32(0))
-    return builder.shuffle_vector(first, first, splat(I32, 0))
-
-
 def prefetch(builder: Builder, base: Value, offset: int) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), advance(builder, base, offset), I32(0), I32(3), I32(1))
-
-
-def widen_bf16(builder: Builder, bits: Value) -> Value:
-    return builder.bitcast(builder.shl(builder.zext(bits, vector(I32)), splat(I32, 16)), vector(F32))
-
-
-def widen_f16(builder: Builder, bits: Value) -> Value:
-    if CONVERTS_HALVES:
-        return builder.fpext(builder.bitcast(bits, vector(ir.HalfType())), vector(F32))
-    # Without the instruction LLVM would call a library routine that the JIT may not find. Shift the fields into
-    # place (the sign by way of its extension), then correct the exponent's bias.
-    shifted = builder.and_(builder.shl(builder.sext(bits, vector(I32)), splat(I32, 13)), splat(I32, 0x8FFFE000))
-    return builder.fmul(builder.bitcast(shifted, vector(F32)), splat(F32, 2.0**112))
 
 
 def operation(signature: Any) -> Callable[[Callable[..., Value]], Any]:

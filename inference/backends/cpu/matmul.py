@@ -5,52 +5,64 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inference.backends.cpu import blocks
-from inference.backends.cpu.blocks import BLOCK_ROWS, DENSE_WIDTH, INPUT_GROUP_BYTES
-from inference.backends.cpu.packing import Matrix, Stack, pad_columns, strip_width
-from inference.backends.cpu.pool import THREADS, Pool, run
-from inference.backends.cpu.scalars import address, f32, floats_at, greater, int8s_at, nearest
-from inference.backends.cpu.target import kernel, task
+from inference.backends.cpu import pointwise
+from inference.backends.cpu.blocks import INPUT_GROUP_BYTES, WEIGHT_OFFSETS, block_rows, strip_width
+from inference.backends.cpu.jobs import Jobs
+from inference.backends.cpu.native import block_for, call_block
+from inference.backends.cpu.packing import Matrix, Stack
+from inference.backends.cpu.scalars import f32, floats_at, greater, int8s_at, int32s_at, nearest
+from inference.backends.cpu.target import ISA, task
 from inference.forms import Kind
+from inference.rope import Floats
 from inference.spec import GROUP
 
 _TASK_BYTES = 192 * 1024  # a task's weights stay in the L2 cache while every block of rows passes over them
 _TASKS_PER_THREAD = 4  # at least, so that threads finish together
-# What the input's last term must cancel: a fixed offset, or one that the kernel multiplies by each zero point.
-_WEIGHT_OFFSETS = {Kind.Q4: 8, Kind.Q8: 128}
+_PREFETCH_BYTES = 8192  # enough to keep memory busy while a block of 16 rows computes
 
 
-def multiply(pool: Pool, x: NDArray[np.float32], stack: Stack) -> NDArray[np.float32]:
-    products = [_product(pool, x, matrix) for matrix in stack.matrices]
-    y = np.ascontiguousarray(products[0]) if len(products) == 1 else np.concatenate(products, 1)
-    if stack.bias is not None:
-        y += stack.bias
-    return y
+def multiply(jobs: Jobs, x: Floats, stack: Stack) -> Floats:
+    y, *others = products = [_product(jobs, x, matrix) for matrix in stack.matrices]
+    if others:
+        y, first = jobs.empty(np.float32, len(x), sum(matrix.outputs for matrix in stack.matrices)), 0
+        for product in products:
+            first += pointwise.copy(jobs, product, y[:, first : first + product.shape[1]]).shape[1]
+    return y if stack.bias is None else pointwise.add(jobs, y, stack.bias)
 
 
-def _product(pool: Pool, x: NDArray[np.float32], matrix: Matrix) -> NDArray[np.float32]:
-    kind, strips = matrix.form.kind, matrix.strips
-    x = pad_columns(x) if matrix.columns is None else _gather(x, matrix.columns)
-    y = np.empty((len(x), len(strips) * strip_width(matrix.form)), np.float32)
-    quantised = np.empty((len(x), matrix.form.tiles * INPUT_GROUP_BYTES if kind < Kind.FP8 else 0), np.uint8)
-    _multiply(pool.board(), _QUANTISE, _MULTIPLY, int(kind), _WEIGHT_OFFSETS.get(kind, 1), strips, x, quantised, y)
+def _product(jobs: Jobs, x: Floats, matrix: Matrix) -> Floats:
+    form, (strips, tiles, tile_bytes) = matrix.form, matrix.strips.shape
+    rows, width = len(x), strip_width(ISA, form.kind)
+    blocks = -(-rows // block_rows(ISA, form.kind))
+    rows_per_block = -(-rows // blocks)  # evenly, since a block of few rows takes almost as long as a full one
+    inputs: NDArray[Any] = x if matrix.columns is None else pointwise.gather(jobs, x, matrix.columns)
+    if form.kind.is_integer:
+        floats, inputs = inputs, jobs.empty(np.uint8, rows, tiles * INPUT_GROUP_BYTES)
+        offset = WEIGHT_OFFSETS.get(form.kind, 1)
+        jobs.run(_quantise, rows, floats, floats.strides[0], inputs, tiles, offset, rows, rows_per_block)
+
+    # A strip is one run of the block's loop, but for FP8, where it is one run for each tile.
+    runs, turns, turn_bytes = 1, tiles, tile_bytes
+    if not form.kind.is_integer:
+        runs = tiles if form.kind is Kind.FP8 else 1
+        turns, turn_bytes = tiles * form.tile_inputs // runs, width * form.bits // 8
+    y = jobs.empty(np.float32, rows, strips * width)
+    per_task = max(1, min(_TASK_BYTES // (tiles * tile_bytes), strips // (_TASKS_PER_THREAD * jobs.threads)))
+    weights = (block_for(form.kind), matrix.strips, strips, tiles * tile_bytes, runs, turns, turn_bytes)
+    operands = (inputs, inputs.strides[0], y, y.strides[0], rows, rows_per_block, per_task)
+    per_thread = -(-strips // (per_task * jobs.threads))
+    jobs.run(_multiply, per_thread * jobs.threads, *weights, *operands, jobs.threads, per_thread)
     return y[:, : matrix.outputs]
 
 
-@kernel("float32[:, ::1](float32[:, ::1], int32[::1])")
-def _gather(x: Any, columns: Any) -> Any:
-    y = np.empty((len(x), len(columns)), np.float32)
-    for row in range(len(x)):
-        for place in range(len(columns)):
-            y[row, place] = x[row, columns[place]] if columns[place] >= 0 else f32(0)
-    return y
-
-
 @task
-def _quantise_task(arguments: Any, row: int, thread: int) -> None:
-    x, quantised, groups, weight_offset = arguments[0], arguments[1], arguments[2], f32(arguments[3])
-    for group in range(row * groups, (row + 1) * groups):
-        values, target = floats_at(x + 4 * GROUP * group), quantised + INPUT_GROUP_BYTES * group
+def _quantise(arguments: Any, row: int, thread: int) -> None:
+    x, quantised, groups, weight_offset = arguments[0] + row * arguments[1], arguments[2], arguments[3], arguments[4]
+    first = row - row % arguments[6]
+    block = min(arguments[6], arguments[5] - first)
+    for group in range(groups):
+        values = floats_at(x + 4 * GROUP * group)
+        target = quantised + INPUT_GROUP_BYTES * (first * groups + group * block + row - first)
         peak, total = f32(1e-30), np.int32(0)
         for index in range(GROUP):
             peak = greater(peak, abs(values[index]))
@@ -59,60 +71,27 @@ def _quantise_task(arguments: Any, row: int, thread: int) -> None:
             step = nearest(values[index] * inverse)
             int8s_at(target)[index] = step
             total = np.int32(total + step)
-        scale = peak * f32(1 / 127)
-        floats_at(target + GROUP)[0] = scale
-        floats_at(target + GROUP)[1] = -weight_offset * f32(total) * scale
+        floats_at(target + GROUP)[0] = peak * f32(1 / 127)
+        int32s_at(target + GROUP)[1] = -weight_offset * total
 
 
 @task
-def _multiply_task(arguments: Any, index: int, thread: int) -> None:
-    kind, weights, strips, tiles, tile_bytes = arguments[0], arguments[1], arguments[2], arguments[3], arguments[4]
-    x, x_stride, y, y_stride, rows = arguments[5], arguments[6], arguments[7], arguments[8], arguments[9]
-    task_strips, columns = arguments[10], tiles * GROUP
-    for row in range(0, rows, BLOCK_ROWS):
-        count, inputs = min(BLOCK_ROWS, rows - row), x + row * x_stride
-        for strip in range(index * task_strips, min((index + 1) * task_strips, strips)):
-            w, out = weights + strip * tiles * tile_bytes, y + row * y_stride + strip * (y_stride // strips)
-            if kind == Kind.Q4.value:
-                blocks.q4_block(w, tile_bytes, tiles, inputs, x_stride, out, y_stride, count, False)
-            elif kind == Kind.Q8.value:
-                blocks.q8_block(w, tile_bytes, tiles, inputs, x_stride, out, y_stride, count, False)
-            elif kind == Kind.INT4.value:
-                blocks.int4_block(w, tile_bytes, tiles, inputs, x_stride, out, y_stride, count, False)
-            elif kind == Kind.INT8.value:
-                blocks.int8_block(w, tile_bytes, tiles, inputs, x_stride, out, y_stride, count, False)
-            elif kind == Kind.INT4_WIDE.value:
-                blocks.int4_wide_block(w, tile_bytes, tiles, inputs, x_stride, out, y_stride, count, False)
-            elif kind == Kind.INT8_WIDE.value:
-                blocks.int8_wide_block(w, tile_bytes, tiles, inputs, x_stride, out, y_stride, count, False)
-            elif kind == Kind.FP8.value:
-                span = tile_bytes // DENSE_WIDTH - 4
-                for tile in range(tiles):
-                    codes, part = w + tile * tile_bytes, inputs + 4 * tile * span
-                    blocks.fp8_block(codes, DENSE_WIDTH, span, part, x_stride, out, y_stride, count, tile > 0)
-            elif kind == Kind.BF16.value:
-                blocks.bf16_block(w, 2 * DENSE_WIDTH, columns, inputs, x_stride, out, y_stride, count, False)
-            elif kind == Kind.F16.value:
-                blocks.f16_block(w, 2 * DENSE_WIDTH, columns, inputs, x_stride, out, y_stride, count, False)
-            else:
-                blocks.f32_block(w, 4 * DENSE_WIDTH, columns, inputs, x_stride, out, y_stride, count, False)
-
-
-@kernel(
-    "void(int64[::1], int64, int64, int64, int64, uint8[:, :, ::1], float32[:, ::1], uint8[:, ::1], float32[:, ::1])"
-)
-def _multiply(
-    board: Any, quantise: int, multiply: int, kind: int, offset: int, strips: Any, x: Any, quantised: Any, y: Any
-) -> None:
-    count, tiles, tile_bytes = strips.shape
-    inputs, input_stride = address(x), 4 * x.shape[1]
-    if kind < Kind.FP8.value:
-        run(board, quantise, len(x), (inputs, address(quantised), tiles, offset))
-        inputs, input_stride = address(quantised), quantised.shape[1]
-    task_strips = max(1, min(_TASK_BYTES // (tiles * tile_bytes), count // (_TASKS_PER_THREAD * board[THREADS])))
-    matrix = (kind, address(strips), count, tiles, tile_bytes)
-    operands = (inputs, input_stride, address(y), 4 * y.shape[1], len(x), task_strips)
-    run(board, multiply, -(-count // task_strips), matrix + operands)
-
-
-_QUANTISE, _MULTIPLY = _quantise_task.address, _multiply_task.address
+def _multiply(arguments: Any, index: int, thread: int) -> None:
+    block, weights, strips, strip_bytes = arguments[0], arguments[1], arguments[2], arguments[3]
+    runs, turns, turn_bytes = arguments[4], arguments[5], arguments[6]
+    x, x_stride, y, y_stride, rows = arguments[7], arguments[8], arguments[9], arguments[10], arguments[11]
+    rows_per_block, per_task, run_bytes, out_bytes = (
+        arguments[12],
+        arguments[13],
+        strip_bytes // runs,
+        y_stride // strips,
+    )
+    # Threads mostly take tasks in turn. Each then reads on where it stopped, and has that prefetched.
+    index = index % arguments[14] * arguments[15] + index // arguments[14]
+    for row in range(0, rows, rows_per_block):
+        count = min(rows_per_block, rows - row)
+        for strip in range(index * per_task, min((index + 1) * per_task, strips)):
+            out = y + row * y_stride + strip * out_bytes
+            for run in range(runs):
+                w, inputs = weights + strip * strip_bytes + run * run_bytes, x + row * x_stride + 4 * run * turns
+                call_block(block, w, turn_bytes, turns, inputs, x_stride, out, y_stride, count, run, _PREFETCH_BYTES)

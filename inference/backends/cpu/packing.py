@@ -1,5 +1,6 @@
 """Matrices in the strips that blocks.py multiplies: writing them, quantising on the way, and reading rows back."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -9,23 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inference.backends.base import Stored
-from inference.backends.cpu.blocks import DENSE_WIDTH
-from inference.backends.cpu.pool import Pool, run
-from inference.backends.cpu.recoding import write_codes
-from inference.backends.cpu.scalars import (
-    address,
-    f32,
-    floats_at,
-    from_f16,
-    greater,
-    nearest,
-    to_bf16,
-    to_f16,
-    uint16s_at,
-    uint32s_at,
-)
-from inference.backends.cpu.target import LANES, helper, kernel, task
-from inference.forms import Form, Kind, Quantised, held_form
+from inference.backends.cpu.blocks import strip_width
+from inference.backends.cpu.jobs import Jobs, aligned_bytes
+from inference.backends.cpu.quantiser import quantise_group
+from inference.backends.cpu.recoding import DENSE_WIDTH, write_codes
+from inference.backends.cpu.scalars import floats_at, to_bf16, to_f16, uint16s_at
+from inference.backends.cpu.store import Store
+from inference.backends.cpu.target import ISA, LANES, task
+from inference.forms import Form, Kind, Quantised, arrange, held_form
 from inference.spec import GROUP, Precision, round_up
 
 _Q4, _Q8, _F16, _F32 = Kind.Q4.value, Kind.Q8.value, Kind.F16.value, Kind.F32.value
@@ -39,7 +31,7 @@ class Matrix:
     strips: NDArray[np.uint8]  # [strip, tile, bytes]
     outputs: int
     inputs: int
-    columns: NDArray[np.int32] | None  # the input at each place of a row (-1 pads), if they are not in order
+    columns: NDArray[np.int32] | None  # the input at each place of a row (-1 pads), unless they come as they are
 
 
 @dataclass(frozen=True)
@@ -50,41 +42,36 @@ class Stack:
     bias: NDArray[np.float32] | None
 
 
-def strip_width(form: Form) -> int:
-    return LANES if form.kind < Kind.FP8 else DENSE_WIDTH
-
-
-def pad_columns(x: NDArray[np.float32]) -> NDArray[np.float32]:
-    return np.pad(x, ((0, 0), (0, -x.shape[1] % GROUP))) if x.shape[1] % GROUP else x
-
-
-def pack(pool: Pool, precision: Precision, weights: Sequence[Stored], biases: Sequence[Stored]) -> Stack:
+def pack(jobs: Jobs, store: Store, precision: Precision, weights: Sequence[Stored], biases: Sequence[Stored]) -> Stack:
     runs = groupby(weights, lambda weight: held_form(weight, weight.shape[1], precision))
-    matrices = tuple(_pack_matrix(pool, form, list(parts)) for form, parts in runs)
+    matrices = tuple(_pack_matrix(jobs, store, form, list(parts)) for form, parts in runs)
     return Stack(matrices, np.concatenate([bias.read() for bias in biases]) if biases else None)
 
 
-def _pack_matrix(pool: Pool, form: Form, parts: Sequence[Stored]) -> Matrix:
-    outputs, width = sum(part.shape[0] for part in parts), strip_width(form)
-    strips = aligned_zeros((round_up(outputs, GROUP) // width, form.tiles, width * form.tile_bytes))
-    row, columns = 0, None
-    for part in parts:
-        if isinstance(part, Quantised) and part.form == form:
-            columns = write_codes(strips, row, part)
-            row += part.shape[0]
-            continue
-        for chunk in part.chunks():
-            _pack_rows(pool.board(), _pack_task.address, form.kind.value, strips, pad_columns(chunk), row)
-            row += len(chunk)
-    return Matrix(form, strips, outputs, parts[0].shape[1], columns if form.order else None)
+def _pack_matrix(jobs: Jobs, store: Store, form: Form, parts: Sequence[Stored]) -> Matrix:
+    outputs, inputs, width = sum(part.shape[0] for part in parts), parts[0].shape[1], strip_width(ISA, form.kind)
+    shape = (round_up(outputs, GROUP) // width, form.tiles, width * form.tile_bytes)
 
+    def fill() -> NDArray[np.uint8]:
+        packed, row = aligned_bytes(math.prod(shape), zeros=True), 0
+        for part in parts:
+            if isinstance(part, Quantised) and part.form == form:
+                write_codes(packed.reshape(shape), row, part)
+                row += part.shape[0]
+                continue
+            for chunk in part.chunks():
+                rows = np.pad(chunk, ((0, 0), (0, -inputs % GROUP))) if inputs % GROUP else np.ascontiguousarray(chunk)
+                jobs.run(_pack, -(-len(rows) // GROUP), form.kind, packed, *shape[1:], rows, len(rows), row)
+                row += len(rows)
+        return packed
 
-def aligned_zeros(shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    """Bytes that start on a cache line, and take no memory until they are written."""
-    size = int(np.prod(shape))
-    raw = np.zeros(size + 64, np.uint8)
-    skip = -raw.ctypes.data % 64
-    return raw[skip : skip + size].reshape(shape)
+    origins = [part.origin for part in parts]
+    strips = store.kept(f"{LANES} {form} {origins}" if all(origins) else "", math.prod(shape), fill).reshape(shape)
+    columns = None
+    if form.order or inputs % GROUP:
+        groups = parts[0].groups() if form.order and isinstance(parts[0], Quantised) else np.zeros(inputs, np.int32)
+        columns = arrange(groups, form.tile_inputs)[0]
+    return Matrix(form, strips, outputs, inputs, columns)
 
 
 def read_rows(matrix: Matrix, rows: Sequence[int]) -> NDArray[np.float32]:
@@ -106,28 +93,8 @@ def read_rows(matrix: Matrix, rows: Sequence[int]) -> NDArray[np.float32]:
     return np.ascontiguousarray(values.reshape(len(rows), -1)[:, : matrix.inputs], np.float32)
 
 
-@helper
-def _quantise_group(bits: int, values: Any, tile: int, lane: int) -> None:
-    """The value furthest from zero lands on the lowest step, where the range is one step longer."""
-    highest, lowest, offset = f32(0), f32(0), 1 << (bits - 1)
-    for index in range(GROUP):
-        highest, lowest = greater(highest, values[index]), greater(lowest, -values[index])
-    extreme = highest if highest > lowest else -lowest
-    scale_bits = to_f16(extreme / f32(-offset))
-    scale = from_f16(scale_bits)
-    inverse = f32(1) / scale if scale != 0 else f32(0)
-    words = uint32s_at(tile + 4 * lane)
-    for quad in range(GROUP // 4):
-        word = 0
-        for index in range(4):
-            step = nearest(values[4 * quad + index] * inverse) + offset
-            word |= min(max(step, 0), 2 * offset - 1) << (8 * index)
-        words[quad % bits * LANES] |= word << (quad // bits * 4)
-    uint16s_at(tile + 4 * bits * LANES)[lane] = scale_bits
-
-
 @task
-def _pack_task(arguments: Any, index: int, thread: int) -> None:
+def _pack(arguments: Any, index: int, thread: int) -> None:
     kind, strips, groups, tile_bytes = arguments[0], arguments[1], arguments[2], arguments[3]
     source, rows, first_row = arguments[4], arguments[5], arguments[6]
     for row in range(index * GROUP, min((index + 1) * GROUP, rows)):
@@ -136,10 +103,10 @@ def _pack_task(arguments: Any, index: int, thread: int) -> None:
         target = strips + strip * groups * tile_bytes
         if kind == _Q4:
             for group in range(groups):
-                _quantise_group(4, floats_at(values + 4 * GROUP * group), target + group * tile_bytes, lane)
+                quantise_group(4, values + 4 * GROUP * group, target + group * tile_bytes, lane)
         elif kind == _Q8:
             for group in range(groups):
-                _quantise_group(8, floats_at(values + 4 * GROUP * group), target + group * tile_bytes, lane)
+                quantise_group(8, values + 4 * GROUP * group, target + group * tile_bytes, lane)
         elif kind == _F32:
             for column in range(groups * GROUP):
                 floats_at(target)[column * DENSE_WIDTH + lane] = floats_at(values)[column]
@@ -147,9 +114,3 @@ def _pack_task(arguments: Any, index: int, thread: int) -> None:
             for column in range(groups * GROUP):
                 value = floats_at(values)[column]
                 uint16s_at(target)[column * DENSE_WIDTH + lane] = to_f16(value) if kind == _F16 else to_bf16(value)
-
-
-@kernel("void(int64[::1], int64, int64, uint8[:, :, ::1], float32[:, ::1], int64)")
-def _pack_rows(board: Any, function: int, kind: int, strips: Any, rows: Any, first_row: int) -> None:
-    arguments = (kind, address(strips), strips.shape[1], strips.shape[2], address(rows), len(rows), first_row)
-    run(board, function, -(-len(rows) // GROUP), arguments)

@@ -1,59 +1,100 @@
-"""The small operations of a layer. A row is small, so threads share a step row by row."""
+"""The small operations of a layer. Threads share them row by row; a single row is not worth sharing."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from inference.backends.cpu.pool import Pool, run
-from inference.backends.cpu.scalars import address, exp, f32, floats_at
-from inference.backends.cpu.target import kernel, task
+from inference.backends.cpu.jobs import Jobs
+from inference.backends.cpu.scalars import exp, f32, float_of, floats_at, int32s_at, int64s_at
+from inference.backends.cpu.target import helper, task
+from inference.rope import Floats
 
 
-def gate(pool: Pool, gate_up: NDArray[np.float32]) -> NDArray[np.float32]:
-    """silu(first half of a row) × second half."""
-    y = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
-    _gate(pool.board(), _GATE, gate_up, y)
+def _by_rows(jobs: Jobs, function: Any, x: Floats, y: Floats, *more: int | NDArray[Any]) -> Floats:
+    jobs.run(function, len(x), x, x.strides[0], y, y.strides[0], y.shape[1], *more)
     return y
 
 
+@helper
+def _row(arguments: Any, row: int) -> tuple[Any, Any, int]:
+    """A row of x, the same row of y, and its width."""
+    return floats_at(arguments[0] + row * arguments[1]), floats_at(arguments[2] + row * arguments[3]), arguments[4]
+
+
+def copy(jobs: Jobs, x: Floats, y: Floats) -> Floats:
+    return _by_rows(jobs, _copy, x, y)
+
+
 @task
-def _gate_task(arguments: Any, row: int, thread: int) -> None:
-    width = arguments[2]
-    x, y = floats_at(arguments[0] + 8 * row * width), floats_at(arguments[1] + 4 * row * width)
+def _copy(arguments: Any, row: int, thread: int) -> None:
+    x, y, width = _row(arguments, row)
+    for index in range(width):
+        y[index] = x[index]
+
+
+def gather(jobs: Jobs, x: Floats, columns: NDArray[np.int32]) -> Floats:
+    """Column -1 is zeros."""
+    return _by_rows(jobs, _gather, x, jobs.empty(np.float32, len(x), len(columns)), columns)
+
+
+@task
+def _gather(arguments: Any, row: int, thread: int) -> None:
+    (x, y, width), columns = _row(arguments, row), int32s_at(arguments[5])
+    for index in range(width):
+        y[index] = x[columns[index]] if columns[index] >= 0 else f32(0)
+
+
+def add(jobs: Jobs, x: Floats, other: Floats) -> Floats:
+    """`other` may be one row for all."""
+    stride = other.strides[0] if other.ndim == 2 else 0
+    return _by_rows(jobs, _add, x, jobs.empty(np.float32, *x.shape), other, stride)
+
+
+@task
+def _add(arguments: Any, row: int, thread: int) -> None:
+    (x, y, width), other = _row(arguments, row), floats_at(arguments[5] + row * arguments[6])
+    for index in range(width):
+        y[index] = x[index] + other[index]
+
+
+def gate(jobs: Jobs, gate_up: Floats) -> Floats:
+    return _by_rows(jobs, _gate, gate_up, jobs.empty(np.float32, len(gate_up), gate_up.shape[1] // 2))
+
+
+@task
+def _gate(arguments: Any, row: int, thread: int) -> None:
+    x, y, width = _row(arguments, row)
     for index in range(width):
         y[index] = x[index] * x[width + index] / (f32(1) + exp(-x[index]))
 
 
-@kernel("void(int64[::1], int64, float32[:, ::1], float32[:, ::1])")
-def _gate(board: Any, function: int, gate_up: Any, y: Any) -> None:
-    run(board, function, len(y), (address(gate_up), address(y), y.shape[1]))
+def rms_norm(jobs: Jobs, x: Floats, weight: Floats, eps: float) -> Floats:
+    return _by_rows(jobs, _rms_norm, x, jobs.empty(np.float32, *x.shape), weight, int(f32(eps).view(np.int32)))
 
 
-_GATE = _gate_task.address
+@task
+def _rms_norm(arguments: Any, row: int, thread: int) -> None:
+    (x, y, width), weight, squares = _row(arguments, row), floats_at(arguments[5]), f32(0)
+    for index in range(width):
+        squares += x[index] * x[index]
+    scale = f32(1) / np.sqrt(squares / f32(width) + float_of(arguments[6]))
+    for index in range(width):
+        y[index] = x[index] * scale * weight[index]
 
 
-@kernel("float32[:, ::1](float32[:, ::1], float32[::1], float32)")
-def rms_norm(x: Any, weight: Any, eps: float) -> Any:
-    y = np.empty_like(x)
-    for row in range(len(x)):
-        squares = f32(0)
-        for index in range(len(weight)):
-            squares += x[row, index] * x[row, index]
-        scale = f32(1) / np.sqrt(squares / f32(len(weight)) + eps)
-        for index in range(len(weight)):
-            y[row, index] = x[row, index] * scale * weight[index]
-    return y
+def rotate(jobs: Jobs, x: Floats, angles: NDArray[np.int64], half: int) -> Floats:
+    """`angles` holds the addresses of the cosines and the sines, each [row, half]."""
+    return _by_rows(jobs, _rotate, x, jobs.empty(np.float32, *x.shape), angles, half)
 
 
-@kernel("float32[:, ::1](float32[:, :], float32[:, ::1], float32[:, ::1])")
-def rotate(x: Any, cos: Any, sin: Any) -> Any:
-    y, half = np.empty(x.shape, np.float32), cos.shape[1]
-    for row in range(len(x)):
-        for head in range(0, x.shape[1], 2 * half):
-            source, target = floats_at(address(x[row, head:])), floats_at(address(y[row, head:]))
-            for index in range(half):
-                low, high = source[index], source[half + index]
-                target[index] = low * cos[row, index] - high * sin[row, index]
-                target[half + index] = high * cos[row, index] + low * sin[row, index]
-    return y
+@task
+def _rotate(arguments: Any, row: int, thread: int) -> None:
+    angles, half = int64s_at(arguments[5]), arguments[6]
+    cos, sin = floats_at(angles[0] + 4 * row * half), floats_at(angles[1] + 4 * row * half)
+    for head in range(0, 4 * arguments[4], 8 * half):
+        x, y = floats_at(arguments[0] + row * arguments[1] + head), floats_at(arguments[2] + row * arguments[3] + head)
+        for index in range(half):
+            y[index] = x[index] * cos[index] - x[half + index] * sin[index]
+        for index in range(half):
+            y[half + index] = x[half + index] * cos[index] + x[index] * sin[index]

@@ -1,24 +1,27 @@
-"""The threads that share a kernel's work.
+"""The threads that share a job: one `@task`, called once for each index below a count.
 
-A decode step starts hundreds of parallel jobs, so starting one must cost about a microsecond. Numba's own
+A decode step runs hundreds of jobs, so starting one must cost well under a microsecond. Numba's own
 threading does that only through OpenMP, which is absent or unsafe on some platforms. Here the caller posts a job
 on a shared board and starts on it; helpers take tasks from the same counter. The caller waits only for tasks
 that were taken, so a helper that is asleep or descheduled costs nothing, and a slow core simply takes fewer.
 """
 
 import threading
+from functools import cache
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numpy.typing import NDArray
 
 from inference.backends.cpu.emit import I32, I64, Builder, Value, call, operation
-from inference.backends.cpu.scalars import address
+from inference.backends.cpu.scalars import address, int64s_at
 from inference.backends.cpu.target import helper, kernel
 
+JOB_FIELDS = 24  # the task's address, the count, and the task's arguments
 # Places on the board. The two counters have a cache line each.
-_UNTAKEN, _DONE, _FUNCTION, _TASKS, THREADS, _ARGUMENTS, _SIZE = 0, 16, 32, 33, 34, 35, 64
+_UNTAKEN, _DONE, _JOB, _SIZE = 0, 16, 1, 32
 _SPINS_PER_YIELD = 256
 _YIELDS_BEFORE_SLEEP = 4000  # a few milliseconds: longer than the gap between two steps of one answer
 
@@ -65,24 +68,27 @@ def _work(board: Any, thread: int) -> bool:
             return worked
         # The job is read only after a task of it is ours, and it cannot be replaced until that task is done.
         if _replace(base + 8 * _UNTAKEN, untaken, untaken - 1):
-            _call_task(board[_FUNCTION], base + 8 * _ARGUMENTS, board[_TASKS] - untaken, thread)
+            job = int64s_at(board[_JOB])
+            _call_task(job[0], board[_JOB] + 16, job[1] - untaken, thread)
             _add(base + 8 * _DONE, 1)
             worked = True
 
 
-@helper
-def run(board: Any, function: int, tasks: int, arguments: tuple[int, ...]) -> None:
-    """Call the `@task` at `function` once for each index below `tasks`, and return when all calls have."""
-    for index in range(len(arguments)):
-        board[_ARGUMENTS + index] = arguments[index]
-    board[_FUNCTION], board[_TASKS], board[_DONE] = function, tasks, 0
-    _add(address(board) + 8 * _UNTAKEN, tasks)
-    _work(board, 0)
-    spins = 0
-    while _read(address(board) + 8 * _DONE) < tasks:
-        spins += 1
-        if spins % _SPINS_PER_YIELD == 0:
-            _yield()
+@kernel("void(int64[::1], int64[:, ::1])")
+def _run_jobs(board: Any, jobs: Any) -> None:
+    for index in range(len(jobs)):
+        job, tasks = address(jobs) + 8 * JOB_FIELDS * index, jobs[index, 1]
+        if tasks == 1:
+            _call_task(jobs[index, 0], job + 16, 0, 0)
+            continue
+        board[_JOB], board[_DONE] = job, 0
+        _add(address(board) + 8 * _UNTAKEN, tasks)
+        _work(board, 0)
+        spins = 0
+        while _read(address(board) + 8 * _DONE) < tasks:
+            spins += 1
+            if spins % _SPINS_PER_YIELD == 0:
+                _yield()
 
 
 @kernel("void(int64[::1], int64)")
@@ -100,18 +106,20 @@ class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._board = np.zeros(_SIZE, np.int64)
-        self._board[THREADS] = threads
         self._wanted = threading.Event()
         for thread in range(1, threads):
             threading.Thread(target=self._help, args=(thread,), daemon=True).start()
 
-    def board(self) -> Any:
-        """What a kernel needs to post a job. Asking for it wakes the helpers."""
+    def run(self, jobs: NDArray[np.int64]) -> None:
+        """One job in each row, in order."""
         if not self._wanted.is_set():
             self._wanted.set()
-        return self._board
+        _run_jobs(self._board, jobs)
 
     def _help(self, thread: int) -> None:
         while self._wanted.wait():
             _help_until_idle(self._board, thread)
             self._wanted.clear()
+
+
+shared_pool = cache(Pool)  # a model and its draft model must not spin against each other

@@ -3,14 +3,15 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from inference.backends.cpu.blocks import DENSE_WIDTH, FP8_SHRINK
-from inference.backends.cpu.target import LANES
+from inference.backends.cpu.blocks import FP8_SHRINK, strip_width
+from inference.backends.cpu.target import ISA, LANES
 from inference.forms import Codes, Form, Kind, Quantised, arrange
 from inference.spec import GROUP
 
+DENSE_WIDTH = strip_width(ISA, Kind.F16)
 
-def write_codes(strips: NDArray[np.uint8], first_row: int, matrix: Quantised) -> NDArray[np.int32]:
-    """Returns the input at each place of a row."""
+
+def write_codes(strips: NDArray[np.uint8], first_row: int, matrix: Quantised) -> None:
     form = matrix.form
     columns, owners = arrange(matrix.groups(), form.tile_inputs)
     for codes in matrix.codes():
@@ -21,7 +22,6 @@ def write_codes(strips: NDArray[np.uint8], first_row: int, matrix: Quantised) ->
         tiled = Codes(values.reshape(len(rows), form.tiles, -1), codes.scales[:, owners], zeros)
         (_write_fp8 if form.kind is Kind.FP8 else _write_integers)(strips, form, rows, tiled)
         first_row += len(rows)
-    return columns
 
 
 def _write_integers(strips: NDArray[np.uint8], form: Form, rows: NDArray[np.intp], tiled: Codes) -> None:

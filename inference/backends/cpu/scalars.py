@@ -18,7 +18,11 @@ def _pointer_to(element: Any, kind: Type) -> Any:
     )
 
 
-floats_at, int64s_at = _pointer_to(types.float32, F32), _pointer_to(types.int64, I64)
+floats_at, int32s_at, int64s_at = (
+    _pointer_to(types.float32, F32),
+    _pointer_to(types.int32, I32),
+    _pointer_to(types.int64, I64),
+)
 int8s_at, uint16s_at, uint32s_at = (
     _pointer_to(types.int8, I8),
     _pointer_to(types.uint16, I16),

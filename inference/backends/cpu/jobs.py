@@ -1,0 +1,73 @@
+"""Running jobs, and taping them.
+
+Python takes longer to start a decode step's small operations than they take to run. So the jobs of a step are
+taped as they run, and the next step of that shape is one native call that runs the tape.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inference.backends.cpu.pool import JOB_FIELDS, Pool
+
+_Scalar = TypeVar("_Scalar", bound=np.generic)
+
+
+@dataclass
+class Tape:
+    jobs: NDArray[np.int64] = field(default_factory=lambda: np.empty((0, JOB_FIELDS), np.int64))
+    arrays: dict[int, NDArray[Any]] = field(default_factory=dict)  # kept alive, since jobs know only addresses
+
+
+class Jobs:
+    def __init__(self, pool: Pool) -> None:
+        self.threads, self.replay = pool.threads, pool.run
+        self._taping: tuple[list[NDArray[np.int64]], Tape] | None = None
+        self._buffers: list[NDArray[np.uint8]] = []
+        self._next_buffer = 0
+
+    def run(self, task: Any, count: int, *arguments: int | NDArray[Any]) -> None:
+        """The task gets an array as its address."""
+        job = np.empty((1, JOB_FIELDS), np.int64)
+        values = [argument.ctypes.data if isinstance(argument, np.ndarray) else argument for argument in arguments]
+        job[0, : 2 + len(values)] = task.address, count, *values
+        self.replay(job)
+        if self._taping:
+            self._taping[0].append(job)
+            owners = (a if a.base is None else a.base for a in arguments if isinstance(a, np.ndarray))
+            self._taping[1].arrays.update((id(owner), owner) for owner in owners)
+
+    def empty(self, kind: type[_Scalar], *shape: int) -> NDArray[_Scalar]:
+        """For a result. On a tape it lasts until `recycle`, so that every layer works in the same warm memory."""
+        size = math.prod(shape) * np.dtype(kind).itemsize
+        if not self._taping:
+            return aligned_bytes(size).view(kind).reshape(shape)
+        index, self._next_buffer = self._next_buffer, self._next_buffer + 1
+        if index == len(self._buffers) or len(self._buffers[index]) < size:
+            self._buffers[index : index + 1] = [aligned_bytes(1 << size.bit_length())]
+        return self._buffers[index][:size].view(kind).reshape(shape)
+
+    def recycle(self, keep: int = 0) -> None:
+        """Give up all results but the first few."""
+        self._next_buffer = keep
+
+    @contextmanager
+    def taping(self) -> Iterator[Tape]:
+        self._taping = jobs, tape = list[NDArray[np.int64]](), Tape()
+        try:
+            yield tape
+            tape.jobs = np.concatenate(jobs)
+        finally:
+            self._taping = None
+
+
+def aligned_bytes(size: int, zeros: bool = False) -> NDArray[np.uint8]:
+    """They start on a cache line, and take no memory until they are written."""
+    raw = np.zeros(size + 64, np.uint8) if zeros else np.empty(size + 64, np.uint8)
+    skip = -raw.ctypes.data % 64
+    return raw[skip : skip + size]

@@ -1,0 +1,86 @@
+"""Choosing the scale and the steps of a group of weights, for `:q4` and `:q8`."""
+
+from llvmlite import ir
+from numba import types
+
+from inference.backends.cpu.emit import (
+    F32,
+    I32,
+    Builder,
+    Value,
+    call,
+    like,
+    load,
+    multiply_add,
+    operation,
+    pointer,
+    splat,
+    spread,
+    vector,
+)
+from inference.backends.cpu.scalars import f32, floats_at, from_f16, greater, nearest, to_f16, uint16s_at, uint32s_at
+from inference.backends.cpu.target import LANES, helper
+from inference.spec import GROUP
+
+_TRIALS = 16
+_REACH = 0.75  # in steps, to either side of the lowest
+# An error is weighted by this plus its value squared, with the extreme as 1. Equal weights give the least error, and
+# measurably worse predictions than no search at all.
+_LEAST_WEIGHT = 0.02
+
+
+@operation(types.float32(types.int64, types.float32, types.float32))
+def _best_scale(builder: Builder, address: Value, inverse_extreme: Value, offset: Value) -> Value:
+    """Each lane rounds the group with the extreme value at another place near the lowest step, and fits a scale to its
+    steps by least squares. The scale with the least error wins.
+
+    The values are divided by the extreme, and so is the result.
+    """
+
+    def extreme_of(name: str, a: Value, b: Value) -> Value:
+        result = call(builder, f"llvm.{name}num.v{_TRIALS}f32", a.type, a, b)
+        result.fastmath.update(("nnan", "nsz"))
+        return result
+
+    offsets = spread(builder, offset, _TRIALS)
+    nudges = ir.Constant(offsets.type, [_REACH * (2 * trial / (_TRIALS - 1) - 1) for trial in range(_TRIALS)])
+    lowest, highest = builder.fneg(offsets), builder.fsub(offsets, like(offsets, 1))
+    factors, rounder = builder.fsub(lowest, nudges), like(offsets, 1.5 * 2**23)
+    products = squares = splat(F32, 0, _TRIALS)
+    for index in range(GROUP):
+        scalar = builder.fmul(load(builder, pointer(builder, address), 4 * index, F32), inverse_extreme)
+        value = spread(builder, scalar, _TRIALS)
+        bits = builder.bitcast(multiply_add(builder, value, factors, rounder), vector(I32, _TRIALS))  # as in `nearest`
+        steps = builder.sitofp(builder.sub(bits, like(bits, 0x4B400000)), value.type)
+        steps = extreme_of("min", extreme_of("max", steps, lowest), highest)
+        weighted = builder.fmul(steps, multiply_add(builder, value, value, like(value, _LEAST_WEIGHT)))
+        products = multiply_add(builder, weighted, value, products)
+        squares = multiply_add(builder, weighted, steps, squares)
+    scales = builder.fdiv(products, squares)
+    gains = builder.fmul(scales, products)
+    best, best_gain = builder.extract_element(scales, I32(0)), builder.extract_element(gains, I32(0))
+    for trial in map(I32, range(1, _TRIALS)):
+        better = builder.fcmp_ordered(">", gain := builder.extract_element(gains, trial), best_gain)
+        best = builder.select(better, builder.extract_element(scales, trial), best)
+        best_gain = builder.select(better, gain, best_gain)
+    return best
+
+
+@helper
+def quantise_group(bits: int, address: int, tile: int, lane: int) -> None:
+    """The value furthest from zero goes to the low end, where the range is one step longer."""
+    values, highest, lowest, offset = floats_at(address), f32(0), f32(0), 1 << (bits - 1)
+    for index in range(GROUP):
+        highest, lowest = greater(highest, values[index]), greater(lowest, -values[index])
+    extreme = highest if highest > lowest else -lowest
+    scale_bits = to_f16(extreme * _best_scale(address, f32(1) / extreme, offset) if abs(extreme) > 1e-30 else f32(0))
+    scale = from_f16(scale_bits)
+    inverse = f32(1) / scale if scale != 0 else f32(0)
+    words = uint32s_at(tile + 4 * lane)
+    for quad in range(GROUP // 4):
+        word = 0
+        for index in range(4):
+            step = nearest(values[4 * quad + index] * inverse) + offset
+            word |= min(max(step, 0), 2 * offset - 1) << (8 * index)
+        words[quad % bits * LANES] |= word << (quad // bits * 4)
+    uint16s_at(tile + 4 * bits * LANES)[lane] = scale_bits

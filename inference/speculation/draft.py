@@ -1,0 +1,50 @@
+"""A small model that guesses for a large one, in the driver's worker. It follows one sequence at a time."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from inference.backends.base import Backend
+from inference.checkpoints.checkpoint import Checkpoint
+from inference.shard import Shard
+from inference.step import PAGE_TOKENS, STEP_TOKENS, Segment, Step, pages_for
+
+_UNSURE = 0.3  # after a guess less likely than this, further ones are rarely worth their time
+_FEW_ROWS = 4  # cost about as much as one
+
+
+class DraftModel:
+    def __init__(self, backend: Backend, checkpoint: Checkpoint, context: int, vocabulary: int) -> None:
+        """`vocabulary` is the large model's. The two may pad theirs differently."""
+        self._context, self._vocabulary = (
+            min(context, checkpoint.spec.max_context),
+            min(vocabulary, checkpoint.spec.vocabulary),
+        )
+        self._pages = tuple(range(pages_for(self._context)))
+        self._shard = Shard(backend, checkpoint, range(checkpoint.spec.layers), len(self._pages) * PAGE_TOKENS)
+        self._known: list[int] = []  # the tokens whose keys and values it has
+
+    def guess(self, tokens: Sequence[int], count: int) -> tuple[tuple[int, ...], float]:
+        """The guesses, and what one took. It reads a long prompt over several calls, and guesses nothing until then."""
+        if len(tokens) + count > self._context or max(tokens) >= self._vocabulary:
+            return (), 0
+        pairs = zip(self._known, tokens[:-1], strict=False)
+        same = next((index for index, (old, new) in enumerate(pairs) if old != new), len(tokens) - 1)
+        del self._known[same:]
+        if len(tokens) - len(self._known) > _FEW_ROWS:
+            self._read(tokens[len(self._known) : -1][:STEP_TOKENS], outputs=0)
+            if len(self._known) < len(tokens) - 1:
+                return (), 0
+        start, guesses, new = time.perf_counter(), list[int](), tokens[len(self._known) :]
+        while len(guesses) < count:
+            logits = self._shard.logits(self._read(new, outputs=1))[0, : self._vocabulary]
+            guesses += (new := [int(logits.argmax())])
+            if not 1 / np.exp(logits - logits.max()).sum() >= _UNSURE:
+                break
+        return tuple(guesses), (time.perf_counter() - start) / len(guesses)
+
+    def _read(self, tokens: Sequence[int], outputs: int) -> Step:
+        step = self._shard.forward(Step(0, (Segment(0, len(self._known), tuple(tokens), self._pages, outputs),)))
+        self._known += tokens
+        return step

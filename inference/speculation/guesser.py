@@ -1,0 +1,78 @@
+"""How many guesses to send, and whose: as many as raise the expected tokens a second, which may be none."""
+
+from inference.sequence import Sequence
+from inference.speculation.costs import TripCosts
+from inference.speculation.lookup import Lookup
+
+MOST_GUESSES = 15  # with the token before them, one block of rows on the widest kernel
+_MARGIN = 1.15  # a guess must promise this much more than it costs
+_LEARNING = 0.05
+_FIRST_REST, _LONGEST_REST = 16, 1024  # steps between tries of a draft model that does not pay
+
+
+class Guesser:
+    def __init__(self) -> None:
+        self.costs = TripCosts()
+        self._lookups: dict[int, Lookup] = {}  # by sequence
+        self._drafted: dict[int, tuple[int, ...]] = {}  # likewise, until they are checked
+        self._draft_chance, self._draft_s = 0.7, 0.0  # of one guess
+        self._rest, self._rested = _FIRST_REST, 0
+
+    def guess(self, batch: list[Sequence], rows: int) -> dict[int, tuple[int, ...]]:
+        """By sequence, at most `rows` in all."""
+        if len(batch) == 1 and (drafted := self._drafted.get(batch[0].id)):
+            return {batch[0].id: drafted[:rows]}
+        self._drafted.clear()
+        return self._look_up(batch, rows)[0]
+
+    def draft_length(self, sequence: Sequence) -> int:
+        """How many guesses to ask of the draft model, for a stream that runs alone."""
+
+        def rate(count: int) -> float:
+            tokens = sum(self._draft_chance**index for index in range(count + 1))
+            return tokens / (self.costs.trip_s(1 + count) + count * self._draft_s)
+
+        best = max(range(_room(sequence) + 1), key=rate)
+        if rate(best) > _MARGIN * rate(0):
+            self._rest = _FIRST_REST
+            return best if rate(best) > self._look_up([sequence], MOST_GUESSES)[1] else 0
+        self._rested += 1
+        if self._rested < self._rest:
+            return 0
+        self._rest, self._rested = min(2 * self._rest, _LONGEST_REST), 0
+        return min(3, _room(sequence))
+
+    def drafted(self, sequence: Sequence, guesses: tuple[int, ...], guess_s: float) -> None:
+        if guesses:
+            self._drafted[sequence.id] = guesses
+            self._draft_s += (0.2 if self._draft_s else 1) * (guess_s - self._draft_s)
+
+    def checked(self, sequence: Sequence, sent: int, right: int) -> None:
+        if self._drafted.pop(sequence.id, None):
+            for outcome in [1] * right + [0] * (right < sent):
+                self._draft_chance += _LEARNING * (outcome - self._draft_chance)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._lookups.pop(sequence.id, None)
+        self._drafted.pop(sequence.id, None)
+
+    def _look_up(self, batch: list[Sequence], rows: int) -> tuple[dict[int, tuple[int, ...]], float]:
+        """The likeliest guesses of the whole batch, and the tokens a second that they promise."""
+        offers = []
+        for sequence in batch:
+            if sequence.id not in self._lookups:
+                self._lookups[sequence.id] = Lookup(sequence.tokens)
+            (lookup := self._lookups[sequence.id]).follow(sequence.tokens)
+            offers += [(chance, sequence.id, token) for token, chance in lookup.guesses(_room(sequence))]
+        chosen: dict[int, tuple[int, ...]] = {}
+        tokens, seconds, row_s = float(len(batch)), self.costs.trip_s(max(len(batch), 1)), self.costs.row_s
+        for chance, sequence_id, token in sorted(offers, key=lambda offer: -offer[0])[: max(rows, 0)]:
+            if chance / row_s < _MARGIN * tokens / seconds:
+                break
+            chosen[sequence_id] = (*chosen.get(sequence_id, ()), token)
+            tokens, seconds = tokens + chance, seconds + row_s
+        return chosen, tokens / seconds
+
+
+def _room(sequence: Sequence) -> int:
+    return min(MOST_GUESSES, sequence.request.max_length - len(sequence.tokens) - 1)

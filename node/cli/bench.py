@@ -1,0 +1,110 @@
+"""`node bench`."""
+
+import json
+import secrets
+import statistics
+import time
+from typing import Annotated
+
+import typer
+
+from api.errors import Failure, Kind
+from node.cli.children import some_node
+from node.cli.client import Client, Json
+from node.cli.options import DEFAULT_STATE_DIR, JsonOption, OfflineOption, StateDirOption, option
+from node.terminal import model_lines, say
+
+_OPENING = "The history of the lighthouse begins in the harbours of the ancient world, where"
+_PROMPT_IDS = 256  # every vocabulary has at least a token for each byte
+
+
+def bench(
+    model: Annotated[str | None, typer.Argument(help="Default: the loaded model, else one on disk.")] = None,
+    prompt_tokens: Annotated[int, option("--prompt-tokens", "The prompt's length.", min=1, metavar="N")] = 512,
+    tokens: Annotated[int, option("--tokens", "The answer's length, at most.", min=2, metavar="N")] = 128,
+    rounds: Annotated[int, option("--rounds", "The median of this many is shown.", min=1, metavar="N")] = 3,
+    as_json: JsonOption = False,
+    offline: OfflineOption = False,
+    state_dir: StateDirOption = DEFAULT_STATE_DIR,
+) -> None:
+    """Measure tokens a second on this cluster, and where a token's time goes.
+
+    Example: node bench HuggingFaceTB/SmolLM2-1.7B-Instruct:q4
+    """
+    with some_node(state_dir, model, offline) as (client, asked):
+        name = _complete(client, asked, _OPENING, 2)[0]  # which loads it
+        before = _entry(client)
+        if not as_json:
+            say("\n".join(model_lines({"models": [before]})))
+        length = min(prompt_tokens, before["context"] - 1)
+        # Random, so that none of it is in the prefix cache.
+        prompts = ([secrets.randbelow(_PROMPT_IDS) for _ in range(length)] for _ in range(rounds))
+        prefill = statistics.median(length / _complete(client, name, prompt, 1)[1] for prompt in prompts)
+        answers = [_complete(client, name, _OPENING, tokens) for _ in range(rounds)]
+        after = _entry(client)
+    if not any(rate for _, _, rate in answers) or after["plan"] != before["plan"]:
+        why = (
+            "the model ended its answer at once" if after["plan"] == before["plan"] else "the cluster changed meanwhile"
+        )
+        raise Failure(Kind.UNAVAILABLE, f"Decoding could not be timed: {why}. Try again, or with another model.")
+    report = {
+        "model": name,
+        "prompt_tokens": length,
+        "prefill_tokens_per_s": prefill,
+        "decode_tokens_per_s": statistics.median(rate for _, _, rate in answers),
+        **_breakdown(before, after),
+    }
+    say(json.dumps(report, indent=2) if as_json else _in_words(report))
+
+
+def _complete(client: Client, model: str | None, prompt: str | list[int], most: int) -> tuple[str, float, float]:
+    """The model that answered, the seconds to its first token, and its tokens a second from then on."""
+    body = {"model": model, "prompt": prompt, "max_tokens": most, "temperature": 0}
+    start = time.perf_counter()
+    chunks = [
+        (time.perf_counter(), chunk)
+        for chunk in client.stream("/v1/completions", body | {"stream_options": {"include_usage": True}})
+    ]
+    (first, _), (last, final) = chunks[0], chunks[-1]
+    return final["model"], first - start, (final["usage"]["completion_tokens"] - 1) / (last - first)
+
+
+def _entry(client: Client) -> Json:
+    """Of the model that was used last. An adapter, or another name for the same weights, is not listed itself."""
+    entry: Json = next(iter(client.call("/cluster")["models"]), {})
+    if "decode" not in entry:
+        raise Failure(Kind.UNAVAILABLE, "The model was unloaded meanwhile. Try again when the cluster is idle.")
+    return entry
+
+
+def _breakdown(before: Json, after: Json) -> Json:
+    def gain(key: str) -> float:
+        return float(after["decode"][key] - before["decode"][key])
+
+    parts = [
+        (f"{new['name']}, layers {new['layers'][0]}-{new['layers'][1] - 1}", new["decode_s"] - old["decode_s"])
+        for old, new in zip(before["stages"], after["stages"], strict=True)
+    ]
+    parts += [("output head and sampling", gain("head_s")), ("hops and hand-overs", gain("hops_s"))]
+    if after["draft"] not in ("auto", "off"):
+        parts.append((f"draft model {after['draft']}", gain("draft_s")))
+    steps = max(gain("steps"), 1)
+    return {
+        "step": [{"part": part, "seconds": seconds / steps} for part, seconds in parts],
+        "tokens_per_step": gain("tokens") / steps,
+        "guessed": int(gain("guessed")),
+        "accepted": int(gain("accepted")),
+    }
+
+
+def _in_words(report: Json) -> str:
+    total_s = sum(part["seconds"] for part in report["step"])
+    return "\n".join(
+        [
+            f"Prefill: {report['prefill_tokens_per_s']:.1f} tokens a second, on {report['prompt_tokens']} tokens",
+            f"Decode:  {report['decode_tokens_per_s']:.1f} tokens a second",
+            f"A step takes {1000 * total_s:.1f} ms and gives {report['tokens_per_step']:.2f} tokens "
+            f"({report['accepted']} of {report['guessed']} guesses were right):",
+            *(f"  {1000 * p['seconds']:7.1f} ms {p['seconds'] / total_s:4.0%}  {p['part']}" for p in report["step"]),
+        ]
+    )

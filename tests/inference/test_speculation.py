@@ -1,0 +1,89 @@
+"""When guesses are made. Time here is only numbers that the tests supply."""
+
+import random
+
+import numpy as np
+import pytest
+
+from download.folder import Folder
+from inference.checkpoints.reader import read_checkpoint
+from inference.request import Draw, Sampling, TokenRequest
+from inference.sampling import sample, sample_rows
+from inference.scheduler import Scheduler
+from inference.speculation.draft import DraftModel
+from inference.speculation.guesser import Guesser
+from tests.support import shards
+
+
+def simulate(prompt, answer, trip_s, row_s, draft=None):
+    """The seconds that an answer takes as a share of those without guesses, and the guesses in each step."""
+    text, rng, seconds, counts = [*prompt, *answer], random.Random(0), 0, []
+    scheduler = Scheduler(200, guesser=(guesser := Guesser()), step_tokens=4096)
+    scheduler.add(TokenRequest(tuple(prompt), len(prompt), len(text), frozenset(), Sampling()))
+    scheduler.complete(scheduler.schedule()[0], [answer[:1]])
+    while sequence := scheduler.lone_stream():
+        rest = text[len(sequence.tokens) :]
+        if draft and (count := guesser.draft_length(sequence)):
+            chance, draft_s = draft
+            guesser.drafted(sequence, tuple(token + (rng.random() > chance) for token in rest[:count]), draft_s)
+            seconds += count * draft_s
+        step, (draw,) = scheduler.schedule()
+        right = next((n for n, guess in enumerate(draw.guesses) if guess != rest[n]), len(draw.guesses))
+        scheduler.complete(step, [rest[: right + 1]])
+        seconds += (cost_s := trip_s + row_s * len(draw.guesses))
+        guesser.costs.observe(step.rows, cost_s * rng.uniform(0.95, 1.05))
+        counts.append(len(draw.guesses))
+    return seconds / ((len(answer) - 1) * trip_s), counts
+
+
+def words(count, vocabulary, seed=1):
+    return random.Random(seed).choices(range(vocabulary), k=count)
+
+
+def test_an_edit_takes_a_fraction_of_the_trips():
+    given = words(400, 5000)
+    edited = [7 if index % 40 == 39 else token for index, token in enumerate(given)]
+    assert simulate(given, edited, trip_s=0.05, row_s=0.002)[0] < 0.3
+
+
+@pytest.mark.parametrize("vocabulary", [3, 12, 300])
+@pytest.mark.parametrize("row_s", [0.005, 0.02, 0.045])
+def test_guesses_that_do_not_pay_are_given_up(vocabulary, row_s):
+    assert simulate(words(300, vocabulary), words(600, vocabulary, seed=2), 0.05, row_s)[0] < 1.02
+
+
+def test_a_slower_hop_brings_longer_guesses():
+    given = words(600, 5000)
+    edited = [7 if index % 6 == 5 else token for index, token in enumerate(given)]
+    near, far = (np.mean(simulate(given, edited, trip_s, row_s=0.01)[1]) for trip_s in (0.02, 0.5))
+    assert far > 2 * near
+
+
+@pytest.mark.parametrize(("chance", "draft_s", "most"), [(0.85, 0.004, 0.5), (0.1, 0.01, 1.05), (0.9, 0.05, 1.05)])
+def test_a_draft_model_is_used_as_far_as_it_pays(chance, draft_s, most):
+    assert simulate(words(20, 50_000), words(1000, 50_000, seed=2), 0.05, 0.003, (chance, draft_s))[0] < most
+
+
+@pytest.mark.parametrize("settings", [Sampling(temperature=0), Sampling(seed=3, top_p=0.9, frequency_penalty=1)])
+def test_the_tokens_drawn_are_those_drawn_one_by_one_whatever_was_guessed(settings):
+    logits, alone = np.random.default_rng(0).standard_normal((6, 9), np.float32), [1, 2]
+    for row in logits[:5]:
+        alone.append(sample(row, Draw(tuple(alone), 2, settings)))
+    other = Draw((4,), 1, settings)
+    for right in range(5):
+        guesses = tuple((token + (index >= right)) % 9 for index, token in enumerate(alone[2:6]))
+        drawn = sample_rows(logits, [Draw((1, 2), 2, settings, guesses), other])
+        assert drawn == [alone[2 : 3 + right], [sample(logits[5], other)]]
+
+
+def test_a_draft_model_guesses_its_own_greedy_tokens_after_any_history(smol):
+    whole, checkpoint = shards.load(smol, "q8"), read_checkpoint(Folder(smol))
+    draft = DraftModel(shards.backend_for("q8"), checkpoint, context=256, vocabulary=checkpoint.spec.vocabulary)
+    cycle = [504, 2644, 2643, 335, 260, 1171, 30] * 30
+    assert draft.guess(cycle[:200], 3)[0] == ()  # it is still reading
+    for tokens in (cycle[:200], cycle[:202], [*cycle[:60], 30], cycle[:33], cycle[:33]):
+        guesses, _ = draft.guess(tokens, 3)
+        text = [*tokens, *guesses[:-1]]
+        logits = shards.logits_in_chunks(whole, text, [len(text) // 2, len(text) - len(text) // 2])
+        assert guesses and list(guesses) == logits[len(tokens) - 1 :].argmax(1).tolist()
+    assert len(guesses) == 3 and draft.guess(cycle + cycle, 3)[0] == ()
