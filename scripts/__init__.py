@@ -1,0 +1,1 @@
+"""Set-up, test, benchmark and code-generation commands."""

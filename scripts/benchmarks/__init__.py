@@ -1,0 +1,1 @@
+"""Hearth against llama.cpp. docs/performance.md has the method and the results."""

@@ -1,0 +1,142 @@
+"""The comparisons. The servers of each run side by side, and take turns."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from download.folder import Folder
+from inference.checkpoints.reader import read_checkpoint, read_spec
+from inference.footprint import footprint
+from inference.spec import Precision
+from node.bandwidth import measure
+from scripts.benchmarks import link, quality, servers, texts
+from scripts.benchmarks.link import LOOPBACK, Link
+from scripts.benchmarks.report import Row
+from scripts.benchmarks.servers import Server
+from scripts.benchmarks.work import Work
+
+T = TypeVar("T")
+GGUFS = {Precision.Q4: "Q4_0", Precision.Q8: "Q8_0", Precision.BF16: "bf16"}
+_RATE, _CONTEXT = "tokens/s", 4096
+
+
+@dataclass(frozen=True)
+class Suites:
+    programs: Path
+    ggufs: Path
+    model: str
+    folder: Path
+    threads: int
+    rounds: int
+    work: Work
+
+    def one_node(self) -> Iterator[Row]:
+        sizes, work = footprint(read_checkpoint(Folder(self.folder)), Precision.Q4), self.work
+        with self._hearth() as ours, self._llama("--kv-unified", "--parallel", 4) as theirs:
+
+            def decode_or_limit(server: Server | None, number: int) -> float:
+                read_bytes = sum(sizes.layer_bytes) + sizes.head_bytes
+                return work.decode(server, number) if server else measure(self.threads, read_bytes) / read_bytes
+
+            decoded, peers, limit = self._in_turn(decode_or_limit, ours, theirs, None)
+            yield Row("Decode, q4", _RATE, decoded, "llama.cpp Q4_0", peers)
+            yield Row("Decode, q4", _RATE, decoded, "the memory limit", limit)
+            yield self._row("Prefill of 512 tokens, q4", work.prefill(512), ours, "llama.cpp Q4_0", theirs)
+            yield self._row("Four users at once, q4", work.users(4), ours, "llama.cpp Q4_0", theirs)
+
+    def precisions(self) -> Iterator[Row]:
+        for precision in (Precision.Q8, Precision.BF16):
+            with self._hearth(precision=precision) as ours, self._llama(precision=precision) as theirs:
+                yield self._row(f"Decode, {precision}", self.work.decode, ours, f"llama.cpp {GGUFS[precision]}", theirs)
+
+    def long_context(self) -> Iterator[Row]:
+        with self._hearth() as ours, self._llama("--parallel", 1) as theirs:
+            yield self._row("Decode at 4,000 tokens, q4", self.work.decode_late, ours, "llama.cpp Q4_0", theirs)
+            megabytes = [[server.resident_bytes() / 1e6] for server in (ours, theirs)]
+            yield Row("Resident memory after that", "MB", megabytes[0], "llama.cpp Q4_0", megabytes[1], True)
+            cached, uncached = zip(*self._in_turn(self.work.two_turns, ours)[0], strict=True)
+            yield Row("Second turn of a 2,000-token chat", "s to a token", cached, "itself, uncached", uncached, True)
+
+    def start(self) -> Iterator[Row]:
+        def seconds(launch: Callable[[], AbstractContextManager[Server]], number: int) -> float:
+            start = time.perf_counter()
+            with launch() as server:
+                return server.complete([100, 200, 300], 1).first_at - start
+
+        launches = (self._hearth, lambda: self._llama("--parallel", 1))
+        for launch in launches:  # the first start
+            seconds(launch, 0)
+        ours, theirs = self._in_turn(seconds, *launches)
+        yield Row("Second start", "s to a token", ours, "llama.cpp Q4_0", theirs, less_is_better=True)
+
+    def speculation(self) -> Iterator[Row]:
+        with self._hearth(draft="auto") as guessing, self._hearth() as plain:
+            yield self._row("Speculation on free prose", self.work.prose, guessing, "itself, without", plain)
+
+    def two_nodes(self) -> Iterator[Row]:
+        with self._hearth(second=LOOPBACK) as two, self._hearth(threads=1) as one, self._llama(second=LOOPBACK) as rpc:
+            split, whole, theirs = self._in_turn(self.work.decode, two, one, rpc)
+            yield Row("Two nodes: decode", _RATE, split, "one such node", whole)
+            yield Row("Two nodes: decode", _RATE, split, "llama.cpp over RPC", theirs)
+            yield self._row("Two nodes: prefill of 1,024 tokens", self.work.prefill(1024), two, "one such node", one)
+            yield self._row("Two nodes: eight users", self.work.users(8), two, "one such node", one)
+
+    def slow_link(self) -> Iterator[Row]:
+        if not link.is_possible():
+            print("The slow link is left out: it needs root, on Linux.")
+            return
+        with (
+            link.delayed(0.010) as slow,
+            self._hearth(draft="auto", second=slow) as ours,
+            self._llama(second=slow) as plain,
+            self._llama("--spec-type", "ngram-simple", second=slow) as guessing,
+        ):
+            edits, *peers = self._in_turn(self.work.edit, ours, plain, guessing)
+            for name, theirs in zip(("llama.cpp over RPC", "the same with ngram-simple"), peers, strict=True):
+                yield Row("Two nodes 10 ms apart, speculating: editing", _RATE, edits, name, theirs)
+
+    def quality(self) -> Iterator[Row]:
+        reference = quality.write_reference(self.programs, self.ggufs / "bf16.gguf", texts.manual(), self.threads)
+        for precision in (Precision.Q4, Precision.Q8):
+            ours = quality.ours(self.folder, precision, reference, self.threads)
+            theirs = quality.theirs(self.programs, self.ggufs / f"{GGUFS[precision]}.gguf", reference, self.threads)
+            yield Row(
+                f"KL divergence from bf16, {precision}", "nats", [ours], f"llama.cpp {GGUFS[precision]}", [theirs], True
+            )
+
+    def _row(self, name: str, work: Callable[[Server, int], float], ours: Server, against: str, theirs: Server) -> Row:
+        own, other = self._in_turn(work, ours, theirs)
+        return Row(name, _RATE, own, against, other)
+
+    def _in_turn(self, work: Callable[..., T], *subjects: object) -> list[list[T]]:
+        """Each subject's results. The order is reversed in every other round."""
+        for server in (subject for subject in subjects if isinstance(subject, Server)):
+            server.complete(list(range(300, 308)), 8)  # loaded and warm
+        results: list[list[T]] = [[] for _ in subjects]
+        for number in range(self.rounds):
+            for index in range(len(subjects))[:: -1 if number % 2 else 1]:
+                results[index].append(work(subjects[index], number))
+        return results
+
+    def _hearth(
+        self, precision: Precision = Precision.Q4, draft: str = "off", threads: int = 0, second: Link | None = None
+    ) -> AbstractContextManager[Server]:
+        options = ("--context", _CONTEXT, "--draft", draft)
+        return servers.hearth(
+            f"{self.model}:{precision}", 1 if second else threads or self.threads, *options, second=second
+        )
+
+    def _llama(
+        self, *options: object, precision: Precision = Precision.Q4, second: Link | None = None
+    ) -> AbstractContextManager[Server]:
+        options += ("--ctx-size", _CONTEXT, "--cache-ram", 0)  # it would copy each idle conversation aside
+        if second:
+            options += ("--n-gpu-layers", read_spec(Folder(self.folder)).layers // 2)
+        gguf = self.ggufs / f"{GGUFS[precision]}.gguf"
+        return servers.llama(self.programs, gguf, 1 if second else self.threads, *options, second=second)
+
+
+NAMES = ("one_node", "precisions", "long_context", "start", "speculation", "two_nodes", "slow_link", "quality")

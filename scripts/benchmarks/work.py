@@ -1,0 +1,73 @@
+"""What is timed. Every prompt is new unless the work says otherwise, so that no cache answers it."""
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from difflib import SequenceMatcher
+
+from inference.text.template import Message
+from inference.text.tokenizer import Tokenizer
+from scripts.benchmarks import texts
+from scripts.benchmarks.servers import Server
+
+DECODE_TOKENS = 64
+_SUBJECTS = ("a lighthouse keeper", "why rivers bend", "a market at dawn", "learning to bake", "a night train")
+
+
+class Work:
+    """Each method takes a server and the number of the round, and gives every server the same tokens in that round."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._text = tokenizer, tokenizer.encode(texts.manual())
+        self._starts: dict[object, int] = {}
+
+    def decode(self, server: Server, number: int) -> float:
+        return server.complete(self._passage(("decode", number), 32), DECODE_TOKENS).rate
+
+    def decode_late(self, server: Server, number: int) -> float:
+        """All rounds share the first 3,990 tokens, which are not timed."""
+        prompt = self._passage("late", 3990) + self._passage(("late", number), 10)
+        return server.complete(prompt, DECODE_TOKENS).rate
+
+    def prefill(self, length: int) -> Callable[[Server, int], float]:
+        def rate(server: Server, number: int) -> float:
+            answer = server.complete(self._passage((length, number), length), 1)
+            return (length - answer.cached_tokens) / answer.first_s
+
+        return rate
+
+    def users(self, count: int) -> Callable[[Server, int], float]:
+        def rate(server: Server, number: int) -> float:
+            prompts = [self._passage((count, number, user), 8) for user in range(count)]
+            with ThreadPoolExecutor(count) as pool:
+                answers = list(pool.map(lambda prompt: server.complete(prompt, DECODE_TOKENS), prompts))
+            return sum(a.tokens for a in answers) / (max(a.last_at for a in answers) - min(a.asked_at for a in answers))
+
+        return rate
+
+    def prose(self, server: Server, number: int) -> float:
+        return server.complete(self._chat(f"Write a few paragraphs about {_SUBJECTS[number % 5]}."), 128).rate
+
+    def edit(self, server: Server, number: int) -> float:
+        words = texts.licence().split()[150 + 110 * (number % 12) :][:90]
+        given = " ".join(words).replace(" the ", " teh ").replace(" and ", " adn ")
+        answer = server.complete(self._chat(f"Correct the spelling in this text. Give only the text.\n\n{given}"), 96)
+        if SequenceMatcher(None, answer.text.split(), words).ratio() < 0.5:
+            print(f"This answer is hardly an edit: {answer.text!r}", file=sys.stderr)
+        return answer.rate
+
+    def two_turns(self, server: Server, number: int) -> tuple[float, float]:
+        """The seconds to the first token of a second turn: with the first turn cached, and of one as long without."""
+        question = ("Summarise this.\n\n" + self._tokenizer.decode(self._passage(("turns", number), 1920)),)
+        turns = (*question, server.complete(self._chat(*question), 24).text, "Thank you. What is the main point?")
+        second = server.complete(self._chat(*turns), 1)
+        alone = server.complete(self._passage(("alone", number), len(self._chat(*turns))), 1)
+        return second.first_s, alone.first_s
+
+    def _chat(self, *turns: str) -> list[int]:
+        messages = [Message(("user", "assistant")[index % 2], text) for index, text in enumerate(turns)]
+        return list(self._tokenizer.encode_chat(messages))
+
+    def _passage(self, name: object, length: int) -> list[int]:
+        start = self._starts.setdefault(name, 157 * len(self._starts) % (len(self._text) - 4096))
+        return list(self._text[start : start + length])
