@@ -11,8 +11,8 @@ from download.folder import Folder
 from inference.checkpoints.reader import read_checkpoint, read_spec
 from inference.footprint import footprint
 from inference.spec import Precision
-from node.bandwidth import measure
 from scripts.benchmarks import link, quality, servers, texts
+from scripts.benchmarks.limit import read_rate
 from scripts.benchmarks.link import LOOPBACK, Link
 from scripts.benchmarks.report import Row
 from scripts.benchmarks.servers import Server
@@ -21,6 +21,8 @@ from scripts.benchmarks.work import Work
 T = TypeVar("T")
 GGUFS = {Precision.Q4: "Q4_0", Precision.Q8: "Q8_0", Precision.BF16: "bf16"}
 _RATE, _CONTEXT = "tokens/s", 4096
+# Its default waits for a match of 12 tokens, which an edit seldom has.
+_THEIR_GUESSES = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 8)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Suites:
 
             def decode_or_limit(server: Server | None, number: int) -> float:
                 read_bytes = sum(sizes.layer_bytes) + sizes.head_bytes
-                return work.decode(server, number) if server else measure(self.threads, read_bytes) / read_bytes
+                return work.decode(server, number) if server else read_rate(self.threads, read_bytes) / read_bytes
 
             decoded, peers, limit = self._in_turn(decode_or_limit, ours, theirs, None)
             yield Row("Decode, q4", _RATE, decoded, "llama.cpp Q4_0", peers)
@@ -83,6 +85,7 @@ class Suites:
             yield Row("Two nodes: decode", _RATE, split, "llama.cpp over RPC", theirs)
             yield self._row("Two nodes: prefill of 1,024 tokens", self.work.prefill(1024), two, "one such node", one)
             yield self._row("Two nodes: eight users", self.work.users(8), two, "one such node", one)
+            yield self._row("Two nodes: 32 users", self.work.users(32, tokens=32), two, "one such node", one)
 
     def slow_link(self) -> Iterator[Row]:
         if not link.is_possible():
@@ -92,7 +95,7 @@ class Suites:
             link.delayed(0.010) as slow,
             self._hearth(draft="auto", second=slow) as ours,
             self._llama(second=slow) as plain,
-            self._llama("--spec-type", "ngram-simple", second=slow) as guessing,
+            self._llama(*_THEIR_GUESSES, second=slow) as guessing,
         ):
             edits, *peers = self._in_turn(self.work.edit, ours, plain, guessing)
             for name, theirs in zip(("llama.cpp over RPC", "the same with ngram-simple"), peers, strict=True):

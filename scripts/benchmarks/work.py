@@ -22,11 +22,11 @@ class Work:
         self._starts: dict[object, int] = {}
 
     def decode(self, server: Server, number: int) -> float:
-        return server.complete(self._passage(("decode", number), 32), DECODE_TOKENS).rate
+        return server.complete(self._opening(number), DECODE_TOKENS).rate
 
     def decode_late(self, server: Server, number: int) -> float:
-        """All rounds share the first 3,990 tokens, which are not timed."""
-        prompt = self._passage("late", 3990) + self._passage(("late", number), 10)
+        """All rounds share the first 3,985 tokens, which are not timed."""
+        prompt = self._passage("late", 3985) + self._opening(number)
         return server.complete(prompt, DECODE_TOKENS).rate
 
     def prefill(self, length: int) -> Callable[[Server, int], float]:
@@ -36,11 +36,11 @@ class Work:
 
         return rate
 
-    def users(self, count: int) -> Callable[[Server, int], float]:
+    def users(self, count: int, tokens: int = DECODE_TOKENS) -> Callable[[Server, int], float]:
         def rate(server: Server, number: int) -> float:
-            prompts = [self._passage((count, number, user), 8) for user in range(count)]
+            prompts = [self._opening(count * number + user) for user in range(count)]
             with ThreadPoolExecutor(count) as pool:
-                answers = list(pool.map(lambda prompt: server.complete(prompt, DECODE_TOKENS), prompts))
+                answers = list(pool.map(lambda prompt: server.complete(prompt, tokens), prompts))
             return sum(a.tokens for a in answers) / (max(a.last_at for a in answers) - min(a.asked_at for a in answers))
 
         return rate
@@ -63,6 +63,10 @@ class Work:
         second = server.complete(self._chat(*turns), 1)
         alone = server.complete(self._passage(("alone", number), len(self._chat(*turns))), 1)
         return second.first_s, alone.first_s
+
+    def _opening(self, number: int) -> list[int]:
+        """A dozen tokens after which a model goes on for long."""
+        return list(self._tokenizer.encode(f"\n\nChapter {number + 1}\n\nThe story of {_SUBJECTS[number % 5]} began"))
 
     def _chat(self, *turns: str) -> list[int]:
         messages = [Message(("user", "assistant")[index % 2], text) for index, text in enumerate(turns)]

@@ -44,6 +44,13 @@ def multiply_add(builder: Builder, a: Value, b: Value, c: Value) -> Value:
     return call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
 
+def nearest(builder: Builder, value: Value) -> Value:
+    """Round a float or a vector to even, for |value| < 2²². Adding 1.5 × 2²³ leaves the integer in the low bits."""
+    whole = vector(I32, value.type.count) if isinstance(value.type, vector) else I32
+    bits = builder.bitcast(builder.fadd(value, value.type(1.5 * 2**23)), whole)
+    return builder.sub(bits, whole(0x4B400000))
+
+
 def pointer(builder: Builder, address: Value) -> Value:
     return builder.inttoptr(address, I8.as_pointer())
 

@@ -6,15 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inference.backends.cpu import pointwise
-from inference.backends.cpu.blocks import INPUT_GROUP_BYTES, WEIGHT_OFFSETS, block_rows, strip_width
+from inference.backends.cpu.blocks import WEIGHT_OFFSETS, block_rows, strip_width
+from inference.backends.cpu.inputs import round_inputs
 from inference.backends.cpu.jobs import Jobs
 from inference.backends.cpu.native import block_for, call_block
 from inference.backends.cpu.packing import Matrix, Stack
-from inference.backends.cpu.scalars import f32, floats_at, greater, int8s_at, int32s_at, nearest
 from inference.backends.cpu.target import ISA, task
 from inference.forms import Kind
 from inference.rope import Floats
-from inference.spec import GROUP
 
 _TASK_BYTES = 192 * 1024  # a task's weights stay in the L2 cache while every block of rows passes over them
 _TASKS_PER_THREAD = 4  # at least, so that threads finish together
@@ -37,9 +36,7 @@ def _product(jobs: Jobs, x: Floats, matrix: Matrix) -> Floats:
     rows_per_block = -(-rows // blocks)  # evenly, since a block of few rows takes almost as long as a full one
     inputs: NDArray[Any] = x if matrix.columns is None else pointwise.gather(jobs, x, matrix.columns)
     if form.kind.is_integer:
-        floats, inputs = inputs, jobs.empty(np.uint8, rows, tiles * INPUT_GROUP_BYTES)
-        offset = WEIGHT_OFFSETS.get(form.kind, 1)
-        jobs.run(_quantise, rows, floats, floats.strides[0], inputs, tiles, offset, rows, rows_per_block)
+        inputs = round_inputs(jobs, inputs, WEIGHT_OFFSETS.get(form.kind, 1), rows_per_block)
 
     # A strip is one run of the block's loop, but for FP8, where it is one run for each tile.
     runs, turns, turn_bytes = 1, tiles, tile_bytes
@@ -53,26 +50,6 @@ def _product(jobs: Jobs, x: Floats, matrix: Matrix) -> Floats:
     per_thread = -(-strips // (per_task * jobs.threads))
     jobs.run(_multiply, per_thread * jobs.threads, *weights, *operands, jobs.threads, per_thread)
     return y[:, : matrix.outputs]
-
-
-@task
-def _quantise(arguments: Any, row: int, thread: int) -> None:
-    x, quantised, groups, weight_offset = arguments[0] + row * arguments[1], arguments[2], arguments[3], arguments[4]
-    first = row - row % arguments[6]
-    block = min(arguments[6], arguments[5] - first)
-    for group in range(groups):
-        values = floats_at(x + 4 * GROUP * group)
-        target = quantised + INPUT_GROUP_BYTES * (first * groups + group * block + row - first)
-        peak, total = f32(1e-30), np.int32(0)
-        for index in range(GROUP):
-            peak = greater(peak, abs(values[index]))
-        inverse = f32(127) / peak
-        for index in range(GROUP):
-            step = nearest(values[index] * inverse)
-            int8s_at(target)[index] = step
-            total = np.int32(total + step)
-        floats_at(target + GROUP)[0] = peak * f32(1 / 127)
-        int32s_at(target + GROUP)[1] = -weight_offset * total
 
 
 @task

@@ -3,21 +3,8 @@
 from llvmlite import ir
 from numba import types
 
-from inference.backends.cpu.emit import (
-    F32,
-    I32,
-    Builder,
-    Value,
-    call,
-    like,
-    load,
-    multiply_add,
-    operation,
-    pointer,
-    splat,
-    spread,
-    vector,
-)
+from inference.backends.cpu import emit
+from inference.backends.cpu.emit import F32, I32, Builder, Value, call, like, multiply_add, operation, splat, spread
 from inference.backends.cpu.scalars import f32, floats_at, from_f16, greater, nearest, to_f16, uint16s_at, uint32s_at
 from inference.backends.cpu.target import LANES, helper
 from inference.spec import GROUP
@@ -45,13 +32,12 @@ def _best_scale(builder: Builder, address: Value, inverse_extreme: Value, offset
     offsets = spread(builder, offset, _TRIALS)
     nudges = ir.Constant(offsets.type, [_REACH * (2 * trial / (_TRIALS - 1) - 1) for trial in range(_TRIALS)])
     lowest, highest = builder.fneg(offsets), builder.fsub(offsets, like(offsets, 1))
-    factors, rounder = builder.fsub(lowest, nudges), like(offsets, 1.5 * 2**23)
+    factors = builder.fsub(lowest, nudges)
     products = squares = splat(F32, 0, _TRIALS)
     for index in range(GROUP):
-        scalar = builder.fmul(load(builder, pointer(builder, address), 4 * index, F32), inverse_extreme)
+        scalar = builder.fmul(emit.load(builder, emit.pointer(builder, address), 4 * index, F32), inverse_extreme)
         value = spread(builder, scalar, _TRIALS)
-        bits = builder.bitcast(multiply_add(builder, value, factors, rounder), vector(I32, _TRIALS))  # as in `nearest`
-        steps = builder.sitofp(builder.sub(bits, like(bits, 0x4B400000)), value.type)
+        steps = builder.sitofp(emit.nearest(builder, builder.fmul(value, factors)), value.type)
         steps = extreme_of("min", extreme_of("max", steps, lowest), highest)
         weighted = builder.fmul(steps, multiply_add(builder, value, value, like(value, _LEAST_WEIGHT)))
         products = multiply_add(builder, weighted, value, products)

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from inference.backends.cpu.emit import F32, I8, I16, I32, I64, Builder, Type, Value, call, operation
+from inference.backends.cpu import emit
+from inference.backends.cpu.emit import F32, I16, I32, I64, Builder, Type, Value, call, operation
 from inference.backends.cpu.target import helper
 
 f32 = np.float32
@@ -23,12 +24,9 @@ floats_at, int32s_at, int64s_at = (
     _pointer_to(types.int32, I32),
     _pointer_to(types.int64, I64),
 )
-int8s_at, uint16s_at, uint32s_at = (
-    _pointer_to(types.int8, I8),
-    _pointer_to(types.uint16, I16),
-    _pointer_to(types.uint32, I32),
-)
+uint16s_at, uint32s_at = _pointer_to(types.uint16, I16), _pointer_to(types.uint32, I32)
 bits_of = operation(types.int32(types.float32))(lambda builder, value: builder.bitcast(value, I32))
+nearest = operation(types.int32(types.float32))(emit.nearest)
 float_of = operation(types.float32(types.int32))(lambda builder, bits: builder.bitcast(bits, F32))
 
 
@@ -37,12 +35,6 @@ def greater(builder: Builder, a: Value, b: Value) -> Value:
     result = call(builder, "llvm.maxnum.f32", F32, a, b)
     result.fastmath.update(("nnan", "nsz"))
     return result
-
-
-@operation(types.int32(types.float32))
-def nearest(builder: Builder, value: Value) -> Value:
-    """Round to even, for |value| < 2²². Adding 1.5 × 2²³ leaves the integer in the low bits."""
-    return builder.sub(builder.bitcast(builder.fadd(value, F32(1.5 * 2**23)), I32), I32(0x4B400000))
 
 
 @helper
