@@ -17,8 +17,9 @@ def page_key(before: bytes, tokens: Sequence[int]) -> bytes:
 
 
 class PagePool:
-    def __init__(self, count: int) -> None:
-        self._blank = list(range(count))
+    def __init__(self, count: int, cache_pages: int) -> None:
+        """More than `cache_pages` are touched only for running requests, never to keep old pages."""
+        self._blank, self._untouched = list(range(count)), max(count - cache_pages, 0)
         self._users: Counter[int] = Counter()
         self._idle: dict[int, None] = {}  # cached and not in use, least recently used first
         self._page_of: dict[bytes, int] = {}
@@ -30,7 +31,7 @@ class PagePool:
 
     def take(self, count: int) -> list[int]:
         """Lowest first, so that the far end of the pool takes no memory until it is needed."""
-        while len(self._blank) < count:
+        while self._idle and len(self._blank) - self._untouched < count:
             page = next(iter(self._idle))
             del self._idle[page], self._page_of[self._key_of.pop(page)]
             heapq.heappush(self._blank, page)

@@ -21,10 +21,11 @@ class Scheduler:
         pages: int,
         stages: int = 1,
         guesser: Guesser | None = None,
+        cache_pages: int | None = None,
         step_tokens: int = STEP_TOKENS,
         step_sequences: int = STEP_SEQUENCES,
     ) -> None:
-        self.pool, self._stages, self._guesser = PagePool(pages), stages, guesser
+        self.pool, self._stages, self._guesser = PagePool(pages, cache_pages or pages), stages, guesser
         self._step_tokens, self._step_sequences = step_tokens, step_sequences
         self._sequences: dict[int, Sequence] = {}  # oldest first
         self._sequence_ids, self._step_ids = count(), count()

@@ -49,6 +49,7 @@ def model_lines(cluster: dict[str, Any]) -> list[str]:
     lines = []
     for model in cluster["models"]:
         details = [f"{stage['name']} layers {stage['layers'][0]}-{stage['layers'][1] - 1}" for stage in model["stages"]]
+        details += [f"draft {model['draft']}"] if model.get("draft", "off") not in ("auto", "off") else []
         layout = f" on {', '.join(details)}; context {model['context']};" if details else ":"
         lines.append(_one_line(f"Model:   {model['id']} {model['state']}{layout} {model['reason']}"))
     return lines

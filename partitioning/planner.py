@@ -41,12 +41,13 @@ def choose_context(devices: Sequence[Device], costs: ModelCosts, requested: int 
 
 def make_plan(plan_id: str, devices: Sequence[Device], costs: ModelCosts, context: int, *, spread: bool) -> Plan | None:
     """The fastest of the fewest devices, or with `spread` as many as can take a layer. None if it does not fit."""
+    devices = (rated := speed.with_rates(devices)) or devices
     if (line_up := _line_up(devices, costs, context)) is None:
         return None
     ranked, needed = line_up
     wider = [ranked[:count] for count in range(len(ranked), len(needed), -1)] if spread else []
     ring, why = next(ring for ring in [*wider, needed] if _deal(ring, costs, context)), ""
-    if not spread and speed.measured(devices):
+    if rated and not spread:
         ring, why = _fastest(ring, devices, costs, context)
     if (ordered := speed.in_best_order(ring, costs)) != ring and _deal(ordered, costs, context):
         ring, why = ordered, f"{why}; ordered by link times"

@@ -1,6 +1,7 @@
 """How long a token would take round a ring of devices, from what they have measured."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise, permutations
 
 from partitioning.plan import Device, ModelCosts
@@ -10,8 +11,10 @@ _ORDERED_EXACTLY = 7  # devices; more are ordered by nearest neighbour
 _WORTH_REORDERING_S = 0.001
 
 
-def measured(devices: Sequence[Device]) -> bool:
-    return all(device.bytes_per_s for device in devices)
+def with_rates(devices: Sequence[Device]) -> list[Device]:
+    """One that has not measured its memory counts as the slowest that has. Empty if none has."""
+    slowest = min((device.bytes_per_s for device in devices if device.bytes_per_s), default=0)
+    return [replace(device, bytes_per_s=device.bytes_per_s or slowest) for device in devices if slowest]
 
 
 def token_s(ring: Sequence[Device], costs: ModelCosts, context: int) -> float:

@@ -7,7 +7,8 @@ from inference.speculation.lookup import Lookup
 MOST_GUESSES = 15  # with the token before them, one block of rows on the widest kernel
 _MARGIN = 1.15  # a guess must promise this much more than it costs
 _LEARNING = 0.05
-_FIRST_REST, _LONGEST_REST = 16, 1024  # steps between tries of a draft model that does not pay
+_FIRST_CHANCE = 0.7
+_FIRST_REST, _LONGEST_REST = 16, 256  # steps between tries of a draft model that does not pay
 
 
 class Guesser:
@@ -15,7 +16,7 @@ class Guesser:
         self.costs = TripCosts()
         self._lookups: dict[int, Lookup] = {}  # by sequence
         self._drafted: dict[int, tuple[int, ...]] = {}  # likewise, until they are checked
-        self._draft_chance, self._draft_s = 0.7, 0.0  # of one guess
+        self._draft_chance, self._draft_s = _FIRST_CHANCE, 0.0  # of one guess
         self._rest, self._rested = _FIRST_REST, 0
 
     def guess(self, batch: list[Sequence], rows: int) -> dict[int, tuple[int, ...]]:
@@ -34,18 +35,18 @@ class Guesser:
 
         best = max(range(_room(sequence) + 1), key=rate)
         if rate(best) > _MARGIN * rate(0):
-            self._rest = _FIRST_REST
+            self._rest, self._rested = _FIRST_REST, 0
             return best if rate(best) > self._look_up([sequence], MOST_GUESSES)[1] else 0
         self._rested += 1
-        if self._rested < self._rest:
-            return 0
-        self._rest, self._rested = min(2 * self._rest, _LONGEST_REST), 0
-        return min(3, _room(sequence))
+        return min(3, _room(sequence)) if self._rested >= self._rest else 0
 
     def drafted(self, sequence: Sequence, guesses: tuple[int, ...], guess_s: float) -> None:
+        """A try lasts until it brings guesses: the draft model may first have much to read."""
         if guesses:
             self._drafted[sequence.id] = guesses
             self._draft_s += (0.2 if self._draft_s else 1) * (guess_s - self._draft_s)
+            if self._rested >= self._rest:
+                self._rest, self._rested = min(2 * self._rest, _LONGEST_REST), 0
 
     def checked(self, sequence: Sequence, sent: int, right: int) -> None:
         if self._drafted.pop(sequence.id, None):
@@ -55,6 +56,7 @@ class Guesser:
     def forget(self, sequence: Sequence) -> None:
         self._lookups.pop(sequence.id, None)
         self._drafted.pop(sequence.id, None)
+        self._draft_chance += (_FIRST_CHANCE - self._draft_chance) / 2  # the next text may suit it better
 
     def _look_up(self, batch: list[Sequence], rows: int) -> tuple[dict[int, tuple[int, ...]], float]:
         """The likeliest guesses of the whole batch, and the tokens a second that they promise."""

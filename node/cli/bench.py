@@ -33,7 +33,7 @@ def bench(
     """
     with some_node(state_dir, model, offline) as (client, asked):
         name = _complete(client, asked, _OPENING, 2)[0]  # which loads it
-        before = _entry(client)
+        before = _entry(client, "id", name)
         if not as_json:
             say("\n".join(model_lines({"models": [before]})))
         length = min(prompt_tokens, before["context"] - 1)
@@ -41,7 +41,7 @@ def bench(
         prompts = ([secrets.randbelow(_PROMPT_IDS) for _ in range(length)] for _ in range(rounds))
         prefill = statistics.median(length / _complete(client, name, prompt, 1)[1] for prompt in prompts)
         answers = [_complete(client, name, _OPENING, tokens) for _ in range(rounds)]
-        after = _entry(client)
+        after = _entry(client, "plan", before["plan"])
     if not any(rate for _, _, rate in answers) or after["plan"] != before["plan"]:
         why = (
             "the model ended its answer at once" if after["plan"] == before["plan"] else "the cluster changed meanwhile"
@@ -69,12 +69,12 @@ def _complete(client: Client, model: str | None, prompt: str | list[int], most: 
     return final["model"], first - start, (final["usage"]["completion_tokens"] - 1) / (last - first)
 
 
-def _entry(client: Client) -> Json:
-    """Of the model that was used last. An adapter, or another name for the same weights, is not listed itself."""
-    entry: Json = next(iter(client.call("/cluster")["models"]), {})
-    if "decode" not in entry:
+def _entry(client: Client, field: str, value: str) -> Json:
+    """Else the model that was used last: an adapter, or another name for the same weights, is not listed itself."""
+    running: list[Json] = [model for model in client.call("/cluster")["models"] if model["state"] == "ready"]
+    if not running:
         raise Failure(Kind.UNAVAILABLE, "The model was unloaded meanwhile. Try again when the cluster is idle.")
-    return entry
+    return next((model for model in running if model[field] == value), running[0])
 
 
 def _breakdown(before: Json, after: Json) -> Json:

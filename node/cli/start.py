@@ -82,6 +82,7 @@ def start(
     for message, made in mistakes.items():
         if made:
             raise Failure(Kind.INVALID, message)
+    draft = {"auto": "auto", "off": "off", "none": "off"}.get(draft.lower(), draft)
     settings = Settings(
         state_dir=state_dir,
         name=name,

@@ -9,7 +9,7 @@ from api.errors import Failure, Kind
 from inference.request import Draw, Sampling, Token, TokenRequest
 from inference.scheduler import Scheduler
 from inference.speculation.guesser import Guesser
-from inference.step import PAGE_TOKENS, Step
+from inference.step import Step, pages_for
 from node.cluster.peer import Directory, Worker
 from node.cluster.stage import Stage
 from node.cluster.values import Deployment, Hop, State, Tally
@@ -17,6 +17,7 @@ from node.failures import as_failure
 from partitioning import plan
 
 RENEW_S = 1.0
+_LEAST_CACHE_TOKENS = 8192
 _FIRST_TOKEN = TokenRequest((0,), 1, 2, frozenset(), Sampling(temperature=0))
 
 
@@ -25,7 +26,11 @@ class Driver:
         self.blueprint, self._stage, self._directory = stage.blueprint, stage, directory
         self._plan = stage.blueprint.plan
         self._guesser = Guesser() if stage.blueprint.wishes.speculate else None
-        self._scheduler = Scheduler(self._plan.kv_tokens // PAGE_TOKENS, len(self._plan.stages), self._guesser)
+        pages, cache_pages = (
+            pages_for(self._plan.kv_tokens),
+            pages_for(max(2 * self._plan.context, _LEAST_CACHE_TOKENS)),
+        )
+        self._scheduler = Scheduler(pages, len(self._plan.stages), self._guesser, cache_pages)
         self._tally = Tally(stage_s=(0.0,) * len(self._plan.stages))
         self._listeners: dict[int, asyncio.Queue[Token | Failure]] = {}  # by sequence
         self._under_way: dict[int, asyncio.Future[Hop]] = {}  # by step

@@ -8,6 +8,7 @@ from download.names import ModelName
 from node.cluster.decision import Demand
 from node.failures import EXPECTED, as_failure
 from node.models.catalog import Catalog, OpenModel
+from partitioning.units import format_bytes
 
 log = logging.getLogger("hearth")
 
@@ -24,17 +25,18 @@ class Drafts:
         """A draft model only ever saves time, so trouble with it is told and fails no request."""
         if (draft := await self.open()) is None or draft.demand.model.key == model.demand.model.key:
             return model.demand
+        small, large = (sum(layer.weight_bytes for layer in m.demand.costs.layers) for m in (draft, model))
         if await asyncio.to_thread(lambda: draft.tokenizer.encode(_SAMPLE) != model.tokenizer.encode(_SAMPLE)):
-            why = "its tokenizer differs"
-        elif draft.demand.costs.total_bytes(1) >= model.demand.costs.total_bytes(1):
-            why = "it is no smaller"
+            why = "its tokenizer differs. Name a small model of that family"
+        elif small >= large:
+            why = (
+                f"its layers take {format_bytes(small)}, against {format_bytes(large)}. Add :q4, or name a smaller one"
+            )
         else:
             return replace(model.demand, draft=draft.demand)
         if str(model.name) not in self._unsuited:
             self._unsuited.add(str(model.name))
-            log.warning(
-                "--draft %s is not used for %s: %s. Name a small model of that family.", draft.name, model.name, why
-            )
+            log.warning("--draft %s is not used for %s: %s.", draft.name, model.name, why)
         return model.demand
 
     async def open(self) -> OpenModel | None:

@@ -1,11 +1,13 @@
 """The worker process. Its argument is the descriptor of its socket."""
 
+import logging
 import os
 import pickle
 import resource
 import socket
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from download.folder import Folder
 from inference.adapters.lora import read_lora
@@ -23,7 +25,7 @@ _OPEN_FILES = 4096
 
 class Engine:
     _shard: Shard
-    _draft: DraftModel
+    _draft: DraftModel | None = None
 
     def carry_out(self, order: Order) -> object:
         if isinstance(order, Load):
@@ -32,7 +34,7 @@ class Engine:
         if isinstance(order, Sample):
             return sample_rows(self._shard.logits(order.step), order.draws)
         if isinstance(order, Draft):
-            return self._draft.guess(order.tokens, order.count)
+            return self._guess(order)
         return self._shard.forward(order)
 
     def _load(self, order: Load) -> None:
@@ -42,8 +44,24 @@ class Engine:
         self._shard = Shard(backend, checkpoint, order.layers, order.kv_tokens, adapters)
         if order.draft:
             folder, precision, context = order.draft
-            backend = make_backend(precision, order.threads, order.cache_bytes)
-            self._draft = DraftModel(backend, read_checkpoint(Folder(folder)), context, checkpoint.spec.vocabulary)
+            with self._dispensable():
+                backend = make_backend(precision, order.threads, order.cache_bytes)
+                self._draft = DraftModel(backend, read_checkpoint(Folder(folder)), context, checkpoint.spec.vocabulary)
+
+    def _guess(self, order: Draft) -> tuple[tuple[int, ...], float]:
+        with self._dispensable():
+            if self._draft:
+                return self._draft.guess(order.tokens, order.count)
+        return (), 0
+
+    @contextmanager
+    def _dispensable(self) -> Iterator[None]:
+        """The model goes on without its draft model."""
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001
+            self._draft = None
+            logging.getLogger("hearth").warning("--draft is not used. %s", as_failure(error).message)
 
 
 def main() -> None:

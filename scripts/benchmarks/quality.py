@@ -25,8 +25,7 @@ def write_reference(programs: Path, gguf: Path, text: str, threads: int) -> Path
     """It takes minutes and a gigabyte, so it is kept beside the GGUF file."""
     reference, source = gguf.with_suffix(".logits"), gguf.with_suffix(".txt")
     if not (reference.exists() and source.exists() and source.read_text() == text):
-        for old in [reference, *gguf.parent.glob("*.kl")]:
-            old.unlink(missing_ok=True)
+        reference.unlink(missing_ok=True)
         source.write_text(text)
         partial = gguf.with_suffix(".partial")
         _perplexity(programs, gguf, threads, "--file", source, "--kl-divergence-base", partial)
@@ -35,7 +34,8 @@ def write_reference(programs: Path, gguf: Path, text: str, threads: int) -> Path
 
 
 def theirs(programs: Path, gguf: Path, reference: Path, threads: int) -> float:
-    if not (kept := gguf.with_suffix(".kl")).exists():
+    kept, sources = gguf.with_suffix(".kl"), (gguf, reference, programs / "llama-perplexity")
+    if not kept.exists() or kept.stat().st_mtime < max(source.stat().st_mtime for source in sources):
         kept.write_text(_perplexity(programs, gguf, threads, "--kl-divergence-base", reference, "--kl-divergence"))
     return float(re.findall(r"Mean +KLD: +([\d.]+)", kept.read_text())[0])
 

@@ -57,9 +57,9 @@ class Suites:
     def long_context(self) -> Iterator[Row]:
         with self._hearth() as ours, self._llama("--parallel", 1) as theirs:
             yield self._row("Decode at 4,000 tokens, q4", self.work.decode_late, ours, "llama.cpp Q4_0", theirs)
-            megabytes = [[server.resident_bytes() / 1e6] for server in (ours, theirs)]
-            yield Row("Resident memory after that", "MB", megabytes[0], "llama.cpp Q4_0", megabytes[1], True)
+            yield _memory("Resident memory, with one context in use", ours, theirs)
             cached, uncached = zip(*self._in_turn(self.work.two_turns, ours)[0], strict=True)
+            yield _memory("Resident memory, with the prefix cache full", ours, theirs)
             yield Row("Second turn of a 2,000-token chat", "s to a token", cached, "itself, uncached", uncached, True)
 
     def start(self) -> Iterator[Row]:
@@ -140,6 +140,10 @@ class Suites:
             options += ("--n-gpu-layers", read_spec(Folder(self.folder)).layers // 2)
         gguf = self.ggufs / f"{GGUFS[precision]}.gguf"
         return servers.llama(self.programs, gguf, 1 if second else self.threads, *options, second=second)
+
+
+def _memory(name: str, ours: Server, theirs: Server) -> Row:
+    return Row(name, "MB", [ours.resident_bytes() / 1e6], "llama.cpp Q4_0", [theirs.resident_bytes() / 1e6], True)
 
 
 NAMES = ("one_node", "precisions", "long_context", "start", "speculation", "two_nodes", "slow_link", "quality")

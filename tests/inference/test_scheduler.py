@@ -83,7 +83,7 @@ actions = st.one_of(
 @settings(max_examples=400)
 @given(st.lists(actions, max_size=30), st.integers(1, 3), st.booleans())
 def test_every_request_gets_its_own_answer_and_no_page_is_lost(script, stages, speculate):
-    machine = Machine(Scheduler(PAGES, stages, Guesser() if speculate else None, step_tokens=48, step_sequences=12))
+    machine = Machine(Scheduler(PAGES, stages, Guesser() if speculate else None, 4, step_tokens=48, step_sequences=12))
     requests, cut_short = {}, set()
     for action, a, b, kind in script:
         if action == "add":  # many share a prefix, some under another adapter
@@ -120,6 +120,14 @@ def test_conversations_find_their_own_pages_again_and_the_least_recent_give_way(
     assert machine.ask(request(third, 1))[1] == 0  # it takes the last page of `second`
     assert (machine.ask(request(first, 1))[1], machine.ask(request(second, 1))[1]) == (96, 64)
     assert machine.ask(request(first, 1, adapter="a"))[1] == 0
+
+
+def test_old_pages_alone_never_make_the_pool_take_more_memory_than_the_cache_may():
+    machine = Machine(Scheduler(40, cache_pages=10))
+    for start in range(1000, 9000, 1000):
+        machine.ask(request(range(start, start + 100), 1))
+    assert max(page for page, _ in machine.memory) == 9 and machine.ask(request(range(7000, 7100), 1))[1] == 96
+    assert machine.ask(request(range(1200), 1))[0]  # a request itself may have them all
 
 
 def test_requests_that_arrive_together_compute_a_common_prompt_about_once():

@@ -10,22 +10,28 @@ from inference.checkpoints.reader import read_checkpoint
 from inference.request import Draw, Sampling, TokenRequest
 from inference.sampling import sample, sample_rows
 from inference.scheduler import Scheduler
+from inference.spec import Precision
 from inference.speculation.draft import DraftModel
 from inference.speculation.guesser import Guesser
+from inference.step import Segment, Step
+from node.worker.__main__ import Engine
+from node.worker.messages import Draft, Load
 from tests.support import shards
 
 
-def simulate(prompt, answer, trip_s, row_s, draft=None):
+def simulate(prompt, answer, trip_s, row_s, draft=None, guesser=None):
     """The seconds that an answer takes as a share of those without guesses, and the guesses in each step."""
     text, rng, seconds, counts = [*prompt, *answer], random.Random(0), 0, []
-    scheduler = Scheduler(200, guesser=(guesser := Guesser()), step_tokens=4096)
+    scheduler = Scheduler(200, guesser=(guesser := guesser or Guesser()), step_tokens=4096)
     scheduler.add(TokenRequest(tuple(prompt), len(prompt), len(text), frozenset(), Sampling()))
     scheduler.complete(scheduler.schedule()[0], [answer[:1]])
+    read = 0
     while sequence := scheduler.lone_stream():
         rest = text[len(sequence.tokens) :]
         if draft and (count := guesser.draft_length(sequence)):
-            chance, draft_s = draft
-            guesser.drafted(sequence, tuple(token + (rng.random() > chance) for token in rest[:count]), draft_s)
+            (chance, draft_s), read = draft, min(read + 128, len(sequence.tokens))  # as DraftModel catches up
+            guesses = tuple(token + (rng.random() > chance) for token in rest[:count])
+            guesser.drafted(sequence, guesses if read == len(sequence.tokens) else (), draft_s)
             seconds += count * draft_s
         step, (draw,) = scheduler.schedule()
         right = next((n for n, guess in enumerate(draw.guesses) if guess != rest[n]), len(draw.guesses))
@@ -64,6 +70,14 @@ def test_a_draft_model_is_used_as_far_as_it_pays(chance, draft_s, most):
     assert simulate(words(20, 50_000), words(1000, 50_000, seed=2), 0.05, 0.003, (chance, draft_s))[0] < most
 
 
+def test_a_draft_model_that_was_given_up_comes_back():
+    def answer(chance):
+        return simulate(words(600, 50_000), words(500, 50_000, seed=2), 0.05, 0.003, (chance, 0.015), guesser)[0]
+
+    guesser = Guesser()
+    assert answer(0.05) < 1.05 and answer(0.95) < 0.7
+
+
 @pytest.mark.parametrize("settings", [Sampling(temperature=0), Sampling(seed=3, top_p=0.9, frequency_penalty=1)])
 def test_the_tokens_drawn_are_those_drawn_one_by_one_whatever_was_guessed(settings):
     logits, alone = np.random.default_rng(0).standard_normal((6, 9), np.float32), [1, 2]
@@ -74,6 +88,13 @@ def test_the_tokens_drawn_are_those_drawn_one_by_one_whatever_was_guessed(settin
         guesses = tuple((token + (index >= right)) % 9 for index, token in enumerate(alone[2:6]))
         drawn = sample_rows(logits, [Draw((1, 2), 2, settings, guesses), other])
         assert drawn == [alone[2 : 3 + right], [sample(logits[5], other)]]
+
+
+def test_a_model_loads_and_runs_though_its_draft_model_cannot(tiny, tmp_path):
+    engine = Engine()
+    engine.carry_out(Load(tiny, [], Precision.Q8, range(4), 64, 2, 0, (tmp_path, Precision.Q8, 64)))
+    assert engine.carry_out(Draft([1, 2], 3)) == ((), 0)
+    assert engine.carry_out(Step(0, (Segment(0, 0, (1, 2), (0,), 1),))).tensors
 
 
 def test_a_draft_model_guesses_its_own_greedy_tokens_after_any_history(smol):

@@ -166,6 +166,7 @@ def measured(*kinds, round_trips_ms=None):
     [
         (measured((2000, 10), (1000, 40)), [1], "chosen for speed: an estimated 10 ms a token, against 42 ms on node0"),
         (measured((2000, 10), (1000, 10.5)), [0], "fits on one node"),
+        (measured((2000, 10), (1000, 40), (300, 0)), [1], "chosen for speed"),
         (measured((2000, 10), (1000, 0)), [0], "fits on one node"),
         (measured((2000, 10), (500, 40), (400, 40)), [1, 2], "would fit on one node, and is faster on one more"),
         (measured((2000, 10), (500, 13), (400, 13)), [0], "fits on one node"),

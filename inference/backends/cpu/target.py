@@ -1,7 +1,9 @@
 """How kernels are compiled for this machine, and where the compiled code is kept."""
 
 import hashlib
+import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from inference.cache import cache_root
 
 ISA = choose_isa()
 LANES = ISA.lanes
+_UNUSED_S = 30 * 86_400  # then another release's kernels are deleted
 
 
 def _source_digest() -> str:
@@ -27,6 +30,10 @@ def _cache_dir() -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+        folder.touch()
+        for other in folder.parent.iterdir():
+            if other.stat().st_mtime < time.time() - _UNUSED_S:
+                shutil.rmtree(other, ignore_errors=True)
     except OSError:  # a read-only home costs a compilation at each load, no more
         return Path(tempfile.mkdtemp(prefix="hearth-kernels-"))
     return folder
