@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from inference.adapters.backend import AdaptedBackend
 from inference.adapters.lora import Lora
-from inference.backends.base import Backend
+from inference.backends.base import Backend, Layers
 from inference.checkpoints.checkpoint import EMBEDDING, FINAL_NORM, HEAD, Checkpoint
 from inference.errors import StepError
 from inference.families import FAMILIES
@@ -42,7 +42,10 @@ class Shard:
             x = backend.embed([token for segment in step.segments for token in segment.tokens], self._embedding)
         else:
             x = backend.array(step.tensors[HIDDEN].matrix(step.rows, self._spec.hidden))
-        hidden = backend.numpy(backend.through(self._layers, x, backend.batch(step.segments, self._spec.rope)))
+        layers: Layers = self._layers
+        if self._range.stop == self._spec.layers and not any(segment.outputs for segment in step.segments):
+            layers = (*layers[:-1], self._layers[-1].remember)
+        hidden = backend.numpy(backend.through(layers, x, backend.batch(step.segments, self._spec.rope)))
         if self._range.stop == self._spec.layers:
             ends = accumulate(len(segment.tokens) for segment in step.segments)
             hidden = np.concatenate([hidden[end - s.outputs : end] for s, end in zip(step.segments, ends, strict=True)])

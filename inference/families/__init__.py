@@ -13,6 +13,9 @@ class Layer(Protocol):
 
     def __call__(self, x: Array, batch: Batch) -> Array: ...
 
+    def remember(self, x: Array, batch: Batch) -> Array:
+        """Only fill its cache, and return `x`: for the model's last layer, when no row's result is wanted."""
+
     @staticmethod
     def shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
         """Every tensor of one layer. Checkpoints are checked against it, and memory is counted from it."""

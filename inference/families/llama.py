@@ -22,14 +22,21 @@ class LlamaLayer:
         self.cache = backend.kv_cache(pages, spec.kv_heads, spec.head_dim)
 
     def __call__(self, x: Array, batch: Batch) -> Array:
+        backend = self.backend
+        x = backend.add(x, backend.linear(self._attend(x, batch), self.out))
+        gated = backend.gate(backend.linear(backend.norm(x, self.mlp_norm, self.spec.norm_eps), self.gate_up))
+        return backend.add(x, backend.linear(gated, self.down))
+
+    def remember(self, x: Array, batch: Batch) -> Array:
+        self._attend(x, batch)
+        return x
+
+    def _attend(self, x: Array, batch: Batch) -> Array:
         backend, spec = self.backend, self.spec
         keys_at, values_at = spec.heads * spec.head_dim, (spec.heads + spec.kv_heads) * spec.head_dim
         qkv = backend.linear(backend.norm(x, self.attention_norm, spec.norm_eps), self.qkv)
         qk = backend.rope(qkv[:, :values_at], batch)
-        attended = backend.attention(qk[:, :keys_at], qk[:, keys_at:], qkv[:, values_at:], self.cache, batch)
-        x = backend.add(x, backend.linear(attended, self.out))
-        gated = backend.gate(backend.linear(backend.norm(x, self.mlp_norm, spec.norm_eps), self.gate_up))
-        return backend.add(x, backend.linear(gated, self.down))
+        return backend.attention(qk[:, :keys_at], qk[:, keys_at:], qkv[:, values_at:], self.cache, batch)
 
     @staticmethod
     def shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:

@@ -13,9 +13,10 @@ from inference.backends.cpu import dots, matmul, native
 from inference.backends.cpu.isa import ISAS, host_features
 from inference.backends.cpu.target import ISA
 from inference.forms import Kind
+from inference.step import Segment, Step
 from tests.inference.kernel_checks import InMemory, as_held, by_groups, normal
 from tests.support import arm
-from tests.support.shards import backend_for, load, logits_in_chunks
+from tests.support.shards import backend_for, load, logits_in_chunks, run
 
 CHECKS = Path(__file__).with_name("kernel_checks.py")
 
@@ -98,6 +99,9 @@ def test_a_taped_step_is_the_step_that_python_runs(tiny):
     whole = logits_in_chunks([shard], tokens, [70])
     for sizes in ([1] * 70, [7] * 10, [1, 2] * 20 + [10]):  # across pages, and with shapes that take turns
         np.testing.assert_array_equal(logits_in_chunks([shard], tokens, sizes), whole)
+    for start in (0, 32):  # with no result wanted
+        shard.forward(Step(0, (Segment(0, start, tuple(tokens[start : start + 32]), (10, 11), 0),)))
+    np.testing.assert_array_equal(run([shard], Segment(0, 64, tuple(tokens[64:]), (10, 11, 12), 6)), whole[64:])
 
 
 def test_a_second_process_compiles_nothing_and_needs_no_torch():
