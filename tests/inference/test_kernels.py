@@ -1,9 +1,12 @@
+import ctypes
 import os
 import platform
 import re
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,7 @@ import pytest
 
 from inference.backends.cpu import dots, matmul, native
 from inference.backends.cpu.isa import ISAS, host_features
+from inference.backends.cpu.pool import JOB_FIELDS, Pool
 from inference.backends.cpu.target import ISA
 from inference.forms import Kind
 from inference.step import Segment, Step
@@ -117,3 +121,13 @@ def test_more_threads_than_cores_never_lose_or_repeat_a_task():
     expected, matrix = one.linear(x, one.load_linear(weights, [])), many.load_linear(weights, [])
     for turn in range(5000):
         assert np.array_equal(many.linear(x * 2 ** (turn % 3), matrix), expected * 2 ** (turn % 3))
+
+
+def test_a_helper_still_helps_after_a_long_job_that_it_had_no_part_in():
+    met, threads = threading.Barrier(2, timeout=30), set()
+    kind = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
+    tasks = [kind(lambda *_: time.sleep(0.5)), kind(lambda _, index, thread: (met.wait(), threads.add(thread)))]
+    jobs = np.zeros((2, JOB_FIELDS), np.int64)
+    jobs[:, 0], jobs[:, 1] = [ctypes.cast(task, ctypes.c_void_p).value for task in tasks], [1, 2]
+    Pool(2).run(jobs)
+    assert threads == {0, 1}

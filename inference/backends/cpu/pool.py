@@ -21,7 +21,7 @@ from inference.backends.cpu.target import helper, kernel
 
 JOB_FIELDS = 24  # the task's address, the count, and the task's arguments
 # Places on the board. The two counters have a cache line each.
-_UNTAKEN, _DONE, _JOB, _SIZE = 0, 16, 1, 32
+_UNTAKEN, _DONE, _JOB, _RUNNING, _SIZE = 0, 16, 1, 2, 32
 _SPINS_PER_YIELD = 256
 _YIELDS_BEFORE_SLEEP = 4000  # a few milliseconds: longer than the gap between two steps of one answer
 
@@ -76,6 +76,7 @@ def _work(board: Any, thread: int) -> bool:
 
 @kernel("void(int64[::1], int64[:, ::1])")
 def _run_jobs(board: Any, jobs: Any) -> None:
+    _add(address(board) + 8 * _RUNNING, 1)
     for index in range(len(jobs)):
         job, tasks = address(jobs) + 8 * JOB_FIELDS * index, jobs[index, 1]
         if tasks == 1:
@@ -89,12 +90,14 @@ def _run_jobs(board: Any, jobs: Any) -> None:
             spins += 1
             if spins % _SPINS_PER_YIELD == 0:
                 _yield()
+    _add(address(board) + 8 * _RUNNING, -1)
 
 
 @kernel("void(int64[::1], int64)")
 def _help_until_idle(board: Any, thread: int) -> None:
+    """Never idle within a run, however long one of its tasks stalls: only the next run would wake this thread."""
     spins = 0
-    while spins < _SPINS_PER_YIELD * _YIELDS_BEFORE_SLEEP:
+    while spins < _SPINS_PER_YIELD * _YIELDS_BEFORE_SLEEP or _read(address(board) + 8 * _RUNNING):
         spins = 0 if _work(board, thread) else spins + 1
         if spins % _SPINS_PER_YIELD == _SPINS_PER_YIELD - 1:
             _yield()
@@ -118,8 +121,8 @@ class Pool:
 
     def _help(self, thread: int) -> None:
         while self._wanted.wait():
-            _help_until_idle(self._board, thread)
             self._wanted.clear()
+            _help_until_idle(self._board, thread)
 
 
 shared_pool = cache(Pool)  # a model and its draft model must not spin against each other
