@@ -27,6 +27,7 @@ def test_three_nodes_too_small_for_a_model_serve_it_within_their_memory(lab, tin
     empty = lab.start_cluster("--models-dir", tiny.parent, "--spread", **memories)
     empty[0].ask("tiny:bf16")  # a third of a megabyte of weights
     baselines = [peak_bytes(node) for node in empty]
+    print(f"with no weights: {max(baselines) / 1e6:.0f} MB")
     assert [node.stop() for node in empty] == [0, 0, 0]
 
     nodes = lab.start_cluster("--offline", **memories)
