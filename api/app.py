@@ -1,32 +1,50 @@
 """The HTTP application: its routes, and what every request passes through."""
 
+import asyncio
 import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from api import page
+from api import limits, page
 from api.errors import Failure, Kind
+from api.faults import log_fault
 from api.guard import Guard
 from api.openai import routes as openai
 from api.service import SERVICE, Service
 
-log = logging.getLogger("hearth")
-
-MAX_BODY_BYTES = 32 * 2**20
+_CONNECTIONS = web.AppKey("connections", limits.Connections)
 _GUARD = web.AppKey("guard", Guard)
 _NEEDS_NO_KEY = {*page.FILES, "/health"}
 
 
 def make_app(service: Service, guard: Guard) -> web.Application:
-    app = web.Application(middlewares=[_report_failures, _check_caller], client_max_size=MAX_BODY_BYTES)
-    app[SERVICE], app[_GUARD] = service, guard
+    connections = limits.Connections()
+    app = web.Application(middlewares=[connections.track, _report_failures, _check_caller])
+    app[SERVICE], app[_GUARD], app[_CONNECTIONS] = service, guard, connections
     app.on_response_prepare.append(_allow_listed_origin)
     app.add_routes([web.get(path, page.serve_file) for path in page.FILES])
     app.add_routes(
         [web.get("/health", _health), web.get("/cluster", _cluster), web.get("/metrics", _metrics), *openai.ROUTES]
     )
     return app
+
+
+@asynccontextmanager
+async def serving(app: web.Application) -> AsyncIterator[web.AppRunner]:
+    """A runner to add sites to. Cancelling the handler of a client that has gone is what stops its work."""
+    mute = logging.Logger("unheard", logging.CRITICAL + 1)  # aiohttp would log malformed requests, keys and all
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, logger=mute, shutdown_timeout=0.2)
+    await runner.setup()
+    assert runner.server
+    sweeper = asyncio.create_task(app[_CONNECTIONS].sweep(runner.server))
+    try:
+        yield runner
+    finally:
+        sweeper.cancel()
+        await runner.cleanup()
 
 
 async def _health(request: web.Request) -> web.Response:
@@ -51,13 +69,14 @@ async def _report_failures(request: web.Request, handler: Handler) -> web.Stream
     try:
         return await handler(request)
     except Failure as failure:
-        return web.json_response(openai.error_body(failure), status=failure.kind.status)
+        headers = {"Retry-After": str(limits.RETRY_AFTER_S)} if failure.kind is Kind.OVERLOADED else {}
+        return web.json_response(openai.error_body(failure), status=failure.kind.status, headers=headers)
     except web.HTTPClientError as error:
-        hints = {404: " Clients' base URL should end in /v1.", 413: f" The limit is {MAX_BODY_BYTES // 2**20} MB."}
+        hints = {404: " Clients' base URL should end in /v1.", 413: f" The limit is {limits.BODY_BYTES // 2**20} MB."}
         message = f"{request.method} {request.path}: {error.reason}.{hints.get(error.status, '')}"
         return web.json_response(openai.error_body(Failure(Kind.INVALID, message)), status=error.status)
-    except Exception:
-        log.exception("%s %s failed", request.method, request.path)
+    except Exception as error:  # noqa: BLE001
+        log_fault(f"{request.method} {request.path} failed", error)
         unexpected = Failure(Kind.INTERNAL, "The node hit a fault of its own. Its terminal has the details.")
         return web.json_response(openai.error_body(unexpected), status=500)
 

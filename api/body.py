@@ -1,11 +1,13 @@
 """Reading a request's JSON body into a typed model."""
 
+import asyncio
 import json
 from typing import Any, TypeVar
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from api import limits
 from api.errors import Failure, Kind
 
 
@@ -26,12 +28,23 @@ B = TypeVar("B", bound=Body)
 async def read_body(request: web.Request, model: type[B]) -> B:
     """Content-Type is ignored: `curl -d` labels JSON as a form. The Origin check is what keeps web pages out."""
     try:
-        data = json.loads(await request.read())
+        body = await _read(request)
+        if sum(map(body.count, b"[{,")) > limits.JSON_MARKS:
+            raise Failure(
+                Kind.INVALID, f"The request has more than {limits.JSON_MARKS:,} commas and brackets. Shorten it."
+            )
+        data = json.loads(body)
+        if _is_too_deep(data):
+            raise RecursionError
         # JavaScript cuts strings through the middle of an emoji. Such halves become U+FFFD.
         data = json.loads(
             json.dumps(data, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         )
-    except (ValueError, RecursionError, web.RequestPayloadError) as error:
+    except RecursionError as error:
+        raise Failure(
+            Kind.INVALID, f"The request's JSON is nested more than {limits.JSON_DEPTH} deep. Flatten it."
+        ) from error
+    except (ValueError, web.RequestPayloadError) as error:
         raise Failure(Kind.INVALID, f"The request body is not valid JSON: {error}") from error
     if not isinstance(data, dict):
         raise Failure(Kind.INVALID, "The request body must be a JSON object.")
@@ -41,3 +54,28 @@ async def read_body(request: web.Request, model: type[B]) -> B:
         problem = error.errors()[0]
         param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
         raise Failure(Kind.INVALID, f"{param}: {problem['msg'].removeprefix('Value error, ')}", param) from error
+
+
+async def _read(request: web.Request) -> bytearray:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(limits.UPLOAD_S):
+            while (size := max(len(body), request.content_length or 0)) <= limits.BODY_BYTES:
+                async with asyncio.timeout(limits.STALLED_S):
+                    if not (part := await request.content.readany()):
+                        return body
+                body += part
+    except TimeoutError as error:
+        raise Failure(Kind.STALLED, "The request's body did not arrive in time. Send it again.") from error
+    raise web.HTTPRequestEntityTooLarge(limits.BODY_BYTES, size)
+
+
+def _is_too_deep(data: object) -> bool:
+    level = [data]
+    for _ in range(limits.JSON_DEPTH):
+        children = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        )
+        if not (level := [child for group in children for child in group if isinstance(child, dict | list)]):
+            return False
+    return True

@@ -9,7 +9,7 @@ from networking.addresses import Address, listen
 from networking.errors import NetworkError
 from networking.trust import TLS_NAME, ClusterKey
 
-SILENCE_S = 8  # a peer that answers nothing for this long is gone
+SILENCE_S = 7  # a peer that answers nothing for this long is gone
 _MESSAGE_BYTES = 256 * 2**20
 
 _OPTIONS = [
@@ -18,7 +18,7 @@ _OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.keepalive_time_ms", 2000),
+    ("grpc.keepalive_time_ms", 1000),
     ("grpc.keepalive_timeout_ms", SILENCE_S * 1000),
     ("grpc.http2.ping_timeout_ms", SILENCE_S * 1000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -53,14 +53,14 @@ def make_server(
             options=[*_OPTIONS, ("grpc.max_receive_message_length", _MESSAGE_BYTES if key else 4096)]
         )
         try:
-            for host in hosts:
+            for host in ["::"] if "::" in hosts else hosts:  # to gRPC that means IPv4 as well
                 if key is None:
-                    server.add_insecure_port(f"{host}:{port}")
+                    server.add_insecure_port(str(Address(host, port)))
                 else:
                     own = key.certificates
                     pair = (own.private_key, own.certificate)
                     credentials = grpc.ssl_server_credentials([pair], own.authority, require_client_auth=True)
-                    server.add_secure_port(f"{host}:{port}", credentials)
+                    server.add_secure_port(str(Address(host, port)), credentials)
         except RuntimeError:
             continue
         return server, port

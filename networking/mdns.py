@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 
 from zeroconf import Error as ZeroconfError
@@ -29,8 +30,10 @@ class Sighting:
 class Mdns:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
+        families = {":" in host for host in scope.public_hosts}
+        version = IPVersion.All if len(families) > 1 else IPVersion.V6Only if True in families else IPVersion.V4Only
         try:
-            self._zeroconf = AsyncZeroconf(interfaces=list(scope.public_hosts), ip_version=IPVersion.V4Only)
+            self._zeroconf = AsyncZeroconf(interfaces=list(scope.public_hosts), ip_version=version)
         except (OSError, ZeroconfError, RuntimeError) as error:
             raise NetworkError(f"mDNS cannot start ({error}). Name the other nodes with --peer HOST:PORT.") from error
         self._sightings: dict[str, Sighting] = {}
@@ -53,13 +56,17 @@ class Mdns:
             parsed_addresses=list(self._scope.public_hosts),
             host_ttl=_RECORD_LIFE_S,
         )
-        await self._zeroconf.async_register_service(info, cooperating_responders=True)
+        try:
+            await self._zeroconf.async_register_service(info, cooperating_responders=True)
+        except (OSError, ZeroconfError) as error:
+            raise NetworkError(f"mDNS cannot send ({error}). Name the other nodes with --peer HOST:PORT.") from error
 
     async def close(self) -> None:
         await self._browser.async_cancel()
         for watcher in self._watchers.values():
             watcher.cancel()
-        await self._zeroconf.async_close()
+        with suppress(OSError, ZeroconfError):  # its goodbye may have no network to go out on
+            await self._zeroconf.async_close()
 
     def _on_change(self, name: str, state_change: ServiceStateChange, **_: object) -> None:
         if state_change is ServiceStateChange.Removed:
@@ -75,7 +82,7 @@ class Mdns:
             info = AsyncServiceInfo(_SERVICE, service)
             if await info.async_request(self._zeroconf.zeroconf, 3000) and info.port:
                 text = {key: (value or b"").decode(errors="replace") for key, value in info.properties.items()}
-                hosts = [host for host in info.parsed_addresses(IPVersion.V4Only) if self._scope.may_dial(host)]
+                hosts = [host for host in info.parsed_addresses() if self._scope.may_dial(host)]
                 addresses = tuple(Address(host, info.port) for host in hosts)
                 fields = (text.get(key, "") for key in (b"id", b"name", b"cluster", b"wire"))
                 node_id, name, cluster_id, wire_version = fields

@@ -2,11 +2,11 @@
 
 Every address that might be a member is sent a heartbeat each second. A node is a member while it answers one,
 under the cluster's TLS and in our wire version. Heartbeats name the sender's members, so one address is enough
-to learn them all.
+to learn them all. Whoever has been a member is called until it returns.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -22,8 +22,10 @@ from networking.version import WIRE_VERSION, mismatch
 from networking.wire import peer_pb2, peer_pb2_grpc
 
 BEAT_S = 1.0
-_HEARSAY_S = 30  # how long an address is tried after it was last mentioned or answered
+_HEARSAY_S = 30  # how long an address is tried after it was last mentioned
+_MOST_ADDRESSES = 16  # of one node
 NOT_PAIRED = "not paired"
+NO_ANSWER = "it does not answer; check that it runs, and that no firewall blocks its peer port"
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,9 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Outsider:
-    """A node that was seen or named and is not a member."""
-
+class Acquaintance:
     name: str
-    address: Address
-    reason: str
+    addresses: tuple[Address, ...]
 
 
 class Membership:
@@ -51,12 +50,15 @@ class Membership:
         scope: Scope,
         named: Iterable[Address],
         sightings: Callable[[], list[Sighting]],
+        known: Mapping[str, Acquaintance],
     ) -> None:
-        self._own, self._key, self._scope = own, key, scope
-        self._named, self._sightings = list(named), sightings
+        self.own, self.key, self.scope, self.named, self.sightings = own, key, scope, list(named), sightings
         self.members: dict[str, Member] = {}  # by id, without this node
+        self.known = dict(known)  # likewise: all who have been members
+        self.answers: dict[Address, Member] = {}  # from every address that gives one, this node's own included
+        self.problems: dict[Address, str] = {}  # with the others
+        self._callers: dict[str, tuple[Acquaintance, float, float]] = {}  # not members: first and last heard
         self._hearsay: dict[Address, float] = {}  # until when
-        self._problems: dict[Address, str] = {}
         self._news = asyncio.Event()
 
     async def run(self) -> None:
@@ -65,69 +67,68 @@ class Membership:
             while True:
                 self._news.clear()
                 wanted = self._candidates()
-                for address in wanted - callers.keys():
-                    callers[address] = group.create_task(self._call_repeatedly(address))
-                for address in callers.keys() - wanted:
+                for address in [address for address in callers if address not in wanted]:
                     callers.pop(address).cancel()
+                for address in (address for address in wanted if address not in callers):
+                    callers[address] = group.create_task(self._call_repeatedly(address))
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(BEAT_S / 4):
+                    async with asyncio.timeout(BEAT_S / 2):
                         await self._news.wait()
 
-    def outsiders(self) -> list[Outsider]:
-        found: dict[Address, Outsider] = {}
-        for seen in self._sightings():
-            if seen.wire_version != str(WIRE_VERSION):
-                reason = mismatch(seen.wire_version)
-            elif seen.cluster_id != self._key.public_id:
-                reason = NOT_PAIRED
-            else:
-                reason = self._problems.get(seen.addresses[0], "")
-            if reason and seen.id not in self.members:
-                found[seen.addresses[0]] = Outsider(seen.name, seen.addresses[0], reason)
-        for address in self._named:
-            if address in self._problems:
-                found.setdefault(address, Outsider(str(address), address, self._problems[address]))
-        return list(found.values())
+    def unanswered_callers(self) -> dict[str, Acquaintance]:
+        """By id, those that have been reaching this node for a while, and that it cannot reach."""
+        now = asyncio.get_running_loop().time()
+        self._callers = {i: c for i, c in self._callers.items() if i not in self.members and now - c[2] < SILENCE_S}
+        return {i: caller for i, (caller, first, last) in self._callers.items() if last - first > 3 * BEAT_S}
 
     async def Heartbeat(  # gRPC's name for it
         self, hello: peer_pb2.Hello, context: grpc.aio.ServicerContext[peer_pb2.Hello, peer_pb2.Hello]
     ) -> peer_pb2.Hello:
-        if not self._objection(hello) and hello.id not in self.members and hello.addresses:
+        if not self._objection(hello) and hello.id not in (self.own.id, *self.members) and hello.addresses:
             # The address that the call came from may be one that the caller does not know it has.
-            port = hello.addresses[0].rpartition(":")[2]
-            self._hear([*hello.addresses, f"{caller_host(context.peer())}:{port}"])
+            port, host = hello.addresses[0].rpartition(":")[2], caller_host(context.peer())
+            if addresses := self._hear([f"[{host}]:{port}" if ":" in host else f"{host}:{port}", *hello.addresses]):
+                now = asyncio.get_running_loop().time()
+                _, first, last = self._callers.get(hello.id, (None, now, now))
+                self._callers[hello.id] = (
+                    Acquaintance(hello.name, addresses),
+                    first if now - last < SILENCE_S else now,
+                    now,
+                )
         return self._hello()
 
     def _hello(self) -> peer_pb2.Hello:
         hello = peer_pb2.Hello()
-        hello.CopyFrom(self._own)
+        hello.CopyFrom(self.own)
         for member in self.members.values():
             hello.members.add(id=member.hello.id, addresses=[str(member.address), *member.hello.addresses])
         return hello
 
-    def _candidates(self) -> set[Address]:
+    def _candidates(self) -> dict[Address, None]:
         now = asyncio.get_running_loop().time()
         self._hearsay = {address: until for address, until in self._hearsay.items() if until > now}
-        ours = (self._key.public_id, str(WIRE_VERSION))
-        seen = [a for s in self._sightings() if (s.cluster_id, s.wire_version) == ours for a in s.addresses]
-        return {address for address in [*self._named, *seen, *self._hearsay] if self._scope.may_dial(address.host)}
+        ours = (self.key.public_id, str(WIRE_VERSION))
+        seen = [a for s in self.sightings() if (s.cluster_id, s.wire_version) == ours for a in s.addresses]
+        known = [address for other in self.known.values() for address in other.addresses]
+        return dict.fromkeys(a for a in [*self.named, *seen, *known, *self._hearsay] if self.scope.may_dial(a.host))
 
-    def _hear(self, addresses: Iterable[str]) -> None:
-        for text in addresses:
-            with suppress(NetworkError):
-                self._hearsay[Address.parse(text)] = asyncio.get_running_loop().time() + _HEARSAY_S
-        self._news.set()
+    def _hear(self, texts: Iterable[str]) -> tuple[Address, ...]:
+        for address in (addresses := _parsed(texts)):
+            if address not in self._hearsay:
+                self._news.set()
+            self._hearsay[address] = asyncio.get_running_loop().time() + _HEARSAY_S
+        return addresses
 
     def _objection(self, hello: peer_pb2.Hello) -> str:
-        if hello.wire_version != self._own.wire_version:
+        if hello.wire_version != self.own.wire_version:
             return mismatch(hello.wire_version)
-        if hello.id == self._own.id and hello.run != self._own.run:
+        if hello.id == self.own.id and hello.run != self.own.run:
             return "it has this node's id; its state folder is a copy, so delete the `nodes` folder in it"
         return ""
 
     async def _call_repeatedly(self, address: Address) -> None:
         try:
-            async with open_channel(address, self._key) as channel:
+            async with open_channel(address, self.key) as channel:
                 stub, meter, now = peer_pb2_grpc.MembershipStub(channel), Meter(), asyncio.get_running_loop().time
                 while True:
                     ours, start = self._hello(), now()
@@ -135,38 +136,55 @@ class Membership:
                     try:
                         hello = await stub.Heartbeat(ours, timeout=SILENCE_S)
                     except grpc.aio.AioRpcError as error:
-                        self._lose(address, _explain(error))
+                        self._record(address, None, _explain(error))
                         meter = Meter()
                     else:
                         meter.answered(now() - start)
-                        self._answered(Member(hello, address, channel, meter))
+                        objection = self._objection(hello)
+                        self._record(address, None if objection else Member(hello, address, channel, meter), objection)
                         if not meter.bytes_per_s:
                             continue
                     await asyncio.sleep(BEAT_S)
         finally:
-            self._lose(address, "")
+            self._record(address, None, "")
 
-    def _answered(self, member: Member) -> None:
-        hello, current = member.hello, self.members.get(member.hello.id)
-        objection = self._objection(hello)
-        self._lose(member.address, objection)  # another node may have had this address a moment ago
-        if objection or hello.id == self._own.id:
-            return
-        if current is None or current.address == member.address:  # the first address to answer is kept
-            self.members[hello.id] = member
-            self._hear([str(member.address)])
-        for other in hello.members:
-            if other.id != self._own.id and other.id not in self.members:
-                self._hear(other.addresses)
-
-    def _lose(self, address: Address, problem: str) -> None:
-        self.members = {node_id: member for node_id, member in self.members.items() if member.address != address}
-        self._problems.pop(address, None)
+    def _record(self, address: Address, answer: Member | None, problem: str) -> None:
+        before = self.answers.pop(address, None)  # another node may have had this address a moment ago
+        self.problems.pop(address, None)
         if problem:
-            self._problems[address] = problem
+            self.problems[address] = problem
+        if answer:
+            self.answers[address] = answer
+            for other in answer.hello.members:
+                if other.id != self.own.id and other.id not in self.members:
+                    self._hear(other.addresses)
+        for node_id in dict.fromkeys(m.hello.id for m in (before, answer) if m and m.hello.id != self.own.id):
+            self._choose_route(node_id)
+
+    def _choose_route(self, node_id: str) -> None:
+        """The first address to answer is kept until it fails, or another is clearly quicker, as a LAN beside a VPN."""
+        routes = [member for member in self.answers.values() if member.hello.id == node_id]
+        if not routes:
+            self.members.pop(node_id, None)
+            return
+        old = self.members.get(node_id)
+        chosen = next((route for route in routes if old and route.address == old.address), routes[0])
+        for route in routes:
+            measured = route.hello.run == chosen.hello.run and route.meter.bytes_per_s and chosen.meter.bytes_per_s
+            if measured and 2 * route.meter.round_trip_s + 0.002 < chosen.meter.round_trip_s:
+                chosen = route
+        self.members[node_id] = chosen
+        self.known[node_id] = Acquaintance(chosen.hello.name, _parsed([str(chosen.address), *chosen.hello.addresses]))
+
+
+def _parsed(texts: Iterable[str]) -> tuple[Address, ...]:
+    addresses = []
+    for text in dict.fromkeys(texts):
+        with suppress(NetworkError):
+            addresses.append(Address.parse(text))
+    return tuple(addresses[:_MOST_ADDRESSES])
 
 
 def _explain(error: grpc.aio.AioRpcError) -> str:
-    if any(word in (error.details() or "").lower() for word in ("certificate", "ssl", "tls")):
-        return NOT_PAIRED
-    return "it does not answer; check that it runs, and that no firewall blocks its peer port"
+    is_tls = any(word in (error.details() or "").lower() for word in ("certificate", "ssl", "tls"))
+    return NOT_PAIRED if is_tls else NO_ANSWER

@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
 
 import grpc
 
@@ -12,18 +11,43 @@ from networking.addresses import DEFAULT_PEER_PORT, Address, Scope
 from networking.channels import make_server
 from networking.errors import NetworkError
 from networking.mdns import Mdns, Sighting
-from networking.membership import Membership
+from networking.membership import Acquaintance, Membership
 from networking.trust import ClusterKey
 from networking.wire import peer_pb2, peer_pb2_grpc
 
 log = logging.getLogger("hearth")
 
 
-@dataclass(frozen=True)
 class Network:
     membership: Membership
-    port: int
-    sightings: Callable[[], list[Sighting]]
+
+    def __init__(self, port: int, use_mdns: bool) -> None:
+        self.port, self._use_mdns = port, use_mdns
+        self._mdns: Mdns | None = None
+        self.mdns_problem = ""
+
+    def sightings(self) -> list[Sighting]:
+        return self._mdns.sightings() if self._mdns else []
+
+    async def announce(self, scope: Scope) -> None:
+        """Afresh, as is needed whenever this machine's addresses have changed or it has slept."""
+        own, self.membership.scope = self.membership.own, scope
+        own.addresses[:] = [str(Address(host, self.port)) for host in scope.public_hosts]
+        await self.fall_silent()
+        if self._use_mdns:
+            try:
+                self._mdns = Mdns(scope)
+                await self._mdns.announce(own.id, own.name, self.membership.key.public_id, self.port)
+                self.mdns_problem = ""
+            except NetworkError as error:
+                if str(error) != self.mdns_problem:
+                    log.warning("%s", error)
+                self.mdns_problem = str(error)
+
+    async def fall_silent(self) -> None:
+        if mdns := self._mdns:
+            self._mdns = None
+            await mdns.close()
 
 
 @asynccontextmanager
@@ -35,28 +59,23 @@ async def connect(
     peers: Sequence[Address],
     use_mdns: bool,
     add_services: Callable[[grpc.aio.Server], None],
+    known: Mapping[str, Acquaintance],
 ) -> AsyncIterator[Network]:
     async with AsyncExitStack() as stack:
         server, port = make_server(scope.listen_hosts, port, DEFAULT_PEER_PORT, key)
-        own.addresses[:] = [str(Address(host, port)) for host in scope.public_hosts]
-        mdns = None
-        if use_mdns:
-            try:
-                mdns = Mdns(scope)
-                stack.push_async_callback(mdns.close)
-            except NetworkError as error:
-                log.warning("%s", error)
-        sightings: Callable[[], list[Sighting]] = mdns.sightings if mdns else list
-        membership = Membership(own, key, scope, peers, sightings)
-        peer_pb2_grpc.add_MembershipServicer_to_server(membership, server)
+        network = Network(port, use_mdns)
+        network.membership = Membership(own, key, scope, peers, network.sightings, known)
+        peer_pb2_grpc.add_MembershipServicer_to_server(network.membership, server)
         add_services(server)
         await server.start()
+        stack.push_async_callback(network.fall_silent)
+        # gRPC ends its calls' tasks a moment after it has stopped, and prints a traceback if the loop ends first.
+        stack.push_async_callback(asyncio.sleep, 0.1)
         stack.push_async_callback(server.stop, None)
-        if mdns:
-            await mdns.announce(own.id, own.name, key.public_id, port)
-        heartbeats = asyncio.create_task(membership.run())
+        await network.announce(scope)
+        heartbeats = asyncio.create_task(network.membership.run())
         try:
-            yield Network(membership, port, sightings)
+            yield network
         finally:
             heartbeats.cancel()
             await asyncio.wait([heartbeats])

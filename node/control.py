@@ -1,5 +1,7 @@
 """The routes that only the node's owner reaches, through the control socket, beside the ordinary API."""
 
+from collections.abc import Callable
+
 from aiohttp import web
 
 from api.app import make_app
@@ -7,11 +9,12 @@ from api.body import Body, read_body
 from api.guard import Guard
 from api.service import Service
 from download.library import Library
-from networking.addresses import Address, Scope
 from networking.errors import NetworkError
 from networking.pairing import INVITE_S
+from node.diagnosis import diagnose
 from node.failures import as_failure
 from node.presence import Presence
+from node.settings import Settings
 
 
 class _Join(Body):
@@ -20,15 +23,28 @@ class _Join(Body):
 
 
 def make_control_app(
-    service: Service, presence: Presence, scope: Scope, urls: list[str], library: Library
+    service: Service,
+    presence: Presence,
+    settings: Settings,
+    urls: Callable[[], list[str]],
+    library: Library,
+    api_key: str | None,
 ) -> web.Application:
     async def peer_addresses() -> list[str]:
-        port = (await presence.network()).port
-        return [str(Address(host, port)) for host in scope.public_hosts]
+        return list((await presence.network()).membership.own.addresses)
 
     async def about(_: web.Request) -> web.Response:
         folders = [str(folder) for folder in [*library.named.values(), *library.models_dirs]]
-        return web.json_response({"urls": urls, "peers": await peer_addresses(), "model_folders": folders})
+        return web.json_response(
+            {"urls": urls(), "peers": await peer_addresses(), "model_folders": folders, "api_key": api_key}
+        )
+
+    async def doctor(_: web.Request) -> web.Response:
+        return web.json_response({"findings": list(map(vars, diagnose(await presence.network(), settings)))})
+
+    async def leave(_: web.Request) -> web.Response:
+        await presence.leave()
+        return web.json_response({})
 
     async def invite(_: web.Request) -> web.Response:
         code = await presence.invite()
@@ -43,7 +59,6 @@ def make_control_app(
         return web.json_response(await service.cluster())
 
     app = make_app(service, Guard(api_key=None))  # the socket's folder is private to the user
-    app.add_routes(
-        [web.get("/control/about", about), web.post("/control/invite", invite), web.post("/control/join", join)]
-    )
+    app.add_routes(web.get(f"/control/{handler.__name__}", handler) for handler in (about, doctor))
+    app.add_routes(web.post(f"/control/{handler.__name__}", handler) for handler in (invite, join, leave))
     return app

@@ -5,20 +5,24 @@ import logging
 import random
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 
 from aiohttp import web
 
-from api.app import make_app
+from api.app import make_app, serving
 from api.guard import Guard
-from networking.addresses import LOOPBACK, Address, Scope, is_loopback, listen
+from networking.addresses import Scope
 from node import report
 from node.bandwidth import bandwidth
+from node.cluster.keeper import Keeper
+from node.cluster.leaving import hand_over
 from node.cluster.placement import Placement
 from node.cluster.values import Node, Wishes
 from node.control import make_control_app
 from node.gateway import Gateway
 from node.lifeline import when_parent_ends
+from node.listening import Listener
 from node.models.catalog import Catalog
 from node.models.drafts import Drafts
 from node.models.files import Files
@@ -26,8 +30,8 @@ from node.models.holdings import Holdings
 from node.models.options import ModelOptions
 from node.preload import Preloader
 from node.presence import Presence
-from node.resources import default_threads, disk_cache_bytes, offered_bytes, probe_memory
-from node.settings import DEFAULT_API_PORT, Settings
+from node.resources import allow_many_open_files, default_threads, disk_cache_bytes, offered_bytes, probe_memory
+from node.settings import Settings
 from node.state import StateDir
 from node.transport.directory import NetworkDirectory
 from node.worker.process import ProcessWorkshop
@@ -36,15 +40,20 @@ from partitioning.units import format_bytes
 log = logging.getLogger("hearth")
 
 _FINDING_PEERS_S = 2
+_HANDING_OVER_S = 8
 
 
 async def run_until_stopped(settings: Settings) -> None:
-    loop, node = asyncio.get_running_loop(), asyncio.create_task(_run(settings))
+    loop, asked = asyncio.get_running_loop(), asyncio.Event()
 
     def stop() -> None:
-        if not node.cancelling():  # a second Ctrl-C must not cut the clean-up short
+        """The first Ctrl-C hands work over. A second skips that, but none cuts the clean-up short."""
+        if asked.is_set() and not node.cancelling():
             node.cancel()
+        asked.set()
 
+    allow_many_open_files()
+    node = asyncio.create_task(_run(settings, asked, stop))
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup is obeyed
             loop.add_signal_handler(number, stop)
@@ -54,7 +63,7 @@ async def run_until_stopped(settings: Settings) -> None:
         await node
 
 
-async def _run(settings: Settings) -> None:
+async def _run(settings: Settings, asked_to_stop: asyncio.Event, stop: Callable[[], None]) -> None:
     scope, state = Scope.of(settings.interfaces), StateDir(settings.state_dir)
     models = ModelOptions.of(settings.models)
     api_key = None if settings.no_api_key else settings.api_key or state.keys().api_key
@@ -70,31 +79,57 @@ async def _run(settings: Settings) -> None:
         wishes = Wishes(settings.context, settings.spread, speculate=settings.models.draft != "off")
         placement = Placement(directory, wishes, random.Random())
         preloader = Preloader(models, directory, catalog, drafts, placement)
-        gateway = Gateway(directory, catalog, drafts, placement, preloader)
-        presence = Presence(settings, scope, state, directory)
+        keeper = Keeper(directory, placement, pinned=set(map(str, models.preload)))
+        gateway = Gateway(directory, catalog, drafts, placement, preloader, keeper)
+        presence = Presence(settings, scope, state, slot.peers_file, directory)
         # A port that the user chose is bound before a default could move onto it.
-        api = _api_sockets(settings, scope) if settings.api_port else None
+        listener = Listener(scope, settings.api_port) if settings.api_port and not settings.no_api else None
 
         group = await stack.enter_async_context(asyncio.TaskGroup())
         group.create_task(presence.run())
-        group.create_task(_measure_memory(directory, threads))
+        measuring = group.create_task(_measure_memory(directory, threads))
         network = await presence.network()
-        sockets, urls = api or _api_sockets(settings, scope)
+        if not settings.no_api:
+            listener = listener or Listener(scope, settings.api_port)
+            origins = frozenset(origin.lower().rstrip("/") for origin in settings.allowed_origins)
+            public = await stack.enter_async_context(serving(make_app(gateway, Guard(api_key, origins))))
+            await listener.start(public)
+            group.create_task(listener.follow(public, lambda: presence.scope))
 
-        origins = frozenset(origin.lower().rstrip("/") for origin in settings.allowed_origins)
-        public = await _runner(stack, make_app(gateway, Guard(api_key, origins)))
-        for listener in sockets:
-            await web.SockSite(public, listener).start()
-        control = await _runner(stack, make_control_app(gateway, presence, scope, urls, models.library))
-        await web.UnixSite(control, slot.socket).start()
+        def urls() -> list[str]:
+            return listener.urls if listener else []
 
-        alone = settings.no_mdns and not settings.peers
-        group.create_task(preloader.run(0 if alone else _FINDING_PEERS_S))
+        control = make_control_app(gateway, presence, settings, urls, models.library, api_key)
+        await web.UnixSite(await stack.enter_async_context(serving(control)), slot.socket).start()
+
+        alone = settings.no_mdns and not network.membership.named and not network.membership.known
+        settled = asyncio.gather(measuring, asyncio.sleep(0 if alone else _FINDING_PEERS_S))
+        loading = [group.create_task(preloader.run(settled)), group.create_task(keeper.run())]
         if not settings.supervised:
-            peers = [str(Address(host, network.port)) for host in scope.public_hosts]
-            report.print_welcome(name, urls, api_key, peers, settings.open)
+            report.print_welcome(name, urls(), api_key, network.membership.own.addresses, settings.open)
             group.create_task(report.print_changes(gateway))
+
+        await asked_to_stop.wait()
+        for task in loading:
+            task.cancel()
+        await _hand_over(directory, gateway)
+        stop()
         await asyncio.Future()
+
+
+async def _hand_over(directory: NetworkDirectory, gateway: Gateway) -> None:
+    gateway.refuse_new_requests()
+    work = asyncio.gather(hand_over(directory.host, directory), gateway.idle.wait())
+    try:
+        if not (await asyncio.wait([work], timeout=1))[0]:
+            log.info("Letting running answers finish, for up to %d s. Ctrl-C again stops at once.", _HANDING_OVER_S)
+            await asyncio.wait([work], timeout=_HANDING_OVER_S - 1)
+            gateway.end_running_requests()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(gateway.idle.wait(), 1)
+    finally:
+        work.cancel()
+        await asyncio.gather(work, return_exceptions=True)
 
 
 async def _measure_memory(directory: NetworkDirectory, threads: int) -> None:
@@ -109,25 +144,3 @@ def _memory_bytes(settings: Settings) -> int:
             "--memory is more than the %s here. A large model will swap or fail.", format_bytes(memory.total_bytes)
         )
     return offered
-
-
-def _api_sockets(settings: Settings, scope: Scope) -> tuple[list[socket.socket], list[str]]:
-    """This machine can always use its own node, whichever interfaces the node is confined to."""
-    if settings.no_api:
-        return [], []
-    hosts = list(dict.fromkeys([*scope.listen_hosts, *([LOOPBACK] if scope.confined and _has_loopback() else [])]))
-    sockets = listen(hosts, settings.api_port, DEFAULT_API_PORT, "--api-port")
-    port = sockets[0].getsockname()[1]
-    return sockets, [f"http://{host}:{port}" for host in [LOOPBACK, *(h for h in scope.hosts if not is_loopback(h))]]
-
-
-def _has_loopback() -> bool:
-    return LOOPBACK in Scope.of(()).hosts
-
-
-async def _runner(stack: AsyncExitStack, app: web.Application) -> web.AppRunner:
-    # Cancelling the handler of a client that has gone is what stops its work.
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.2)
-    await runner.setup()
-    stack.push_async_callback(runner.cleanup)
-    return runner

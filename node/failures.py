@@ -1,13 +1,10 @@
 """The one place where each package's errors become the kinds that users see."""
 
-import logging
-
 from api.errors import Failure, Kind
+from api.faults import log_fault
 from download.errors import BadNameError, DamagedFileError, NotFoundError, TransferError
 from inference.errors import InferenceError, ModelError, PromptError
 from networking.errors import NetworkError
-
-log = logging.getLogger("hearth")
 
 _KINDS: dict[type[Exception], Kind] = {
     BadNameError: Kind.INVALID,
@@ -31,5 +28,5 @@ def as_failure(error: BaseException) -> Failure:
     for category, kind in _KINDS.items():
         if isinstance(error, category):
             return Failure(kind, str(error))
-    log.error("Unexpected error", exc_info=error)
-    return Failure(Kind.INTERNAL, f"Unexpected {type(error).__name__}: {error}")
+    log_fault("Unexpected error", error)
+    return Failure(Kind.INTERNAL, f"Unexpected {type(error).__name__}. The node's terminal has the details.")

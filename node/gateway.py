@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
+from api import limits
 from api.errors import Failure, Kind
 from api.service import Chat, Event, Finished, Request, Started, Text
 from download.names import ModelName
 from inference.request import Finish, Sampling, Token, TokenRequest
 from inference.text.stream import Detokenizer, StopFilter
+from node.cluster.keeper import Keeper
 from node.cluster.placement import Placement
 from node.cluster.replay import tokens_of, too_long
 from node.cluster.survey import Survey
@@ -34,17 +36,68 @@ class Gateway:
     """Implements `api.service.Service`."""
 
     def __init__(
-        self, directory: NetworkDirectory, catalog: Catalog, drafts: Drafts, placement: Placement, preloader: Preloader
+        self,
+        directory: NetworkDirectory,
+        catalog: Catalog,
+        drafts: Drafts,
+        placement: Placement,
+        preloader: Preloader,
+        keeper: Keeper,
     ) -> None:
         self._directory, self._catalog, self._drafts = directory, catalog, drafts
         self._placement, self._preloader, self._metrics = placement, preloader, Metrics()
         self._warned: set[str] = {""}
+        self._keeper, self._requests, self.idle = keeper, 0, asyncio.Event()
+        self._waits: set[asyncio.Timeout] = set()
+        self._end_at: float | None = None
+        self._closing: Failure | None = None
+        self.idle.set()
+
+    def refuse_new_requests(self) -> None:
+        self._closing = Failure(
+            Kind.UNAVAILABLE, f"{self._directory.own.name} is stopping. Send the request to another node."
+        )
+
+    def end_running_requests(self) -> None:
+        self._end_at = asyncio.get_running_loop().time()
+        for wait in self._waits:
+            wait.reschedule(self._end_at)
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
-        with self._metrics.request() as record:
+        with self._metrics.request() as record, self._admitted():
             async with aclosing(self._answer(request, record)) as events:
-                async for event in events:
+                while event := await self._next(events):
                     yield event
+
+    async def _next(self, events: AsyncGenerator[Event, None]) -> Event | None:
+        """A wait for a load, a prompt or a replay can be ended too."""
+        try:
+            async with asyncio.timeout_at(self._end_at) as wait:
+                self._waits.add(wait)
+                return await anext(events, None)
+        except TimeoutError:
+            if self._closing and wait.expired():
+                raise self._closing from None
+            raise
+        finally:
+            self._waits.discard(wait)
+
+    @contextmanager
+    def _admitted(self) -> Iterator[None]:
+        if self._closing:
+            raise self._closing
+        if self._requests >= limits.REQUESTS:
+            raise Failure(
+                Kind.OVERLOADED, f"{limits.REQUESTS} requests are running or waiting here. Try again shortly."
+            )
+        self._requests += 1
+        self.idle.clear()
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            if not self._requests:
+                self.idle.set()
 
     async def _answer(self, request: Request, record: Record) -> AsyncGenerator[Event, None]:
         try:
@@ -95,17 +148,21 @@ class Gateway:
 
     async def cluster(self) -> dict[str, Any]:
         survey = await Survey.take(self._directory)
-        return overview(self._directory.nodes(), self._directory.outsiders(), survey, self._preloader.waiting)
+        return overview(self._directory, survey, self._keeper.waiting | self._preloader.waiting)
 
     async def metrics(self) -> bytes:
         return self._metrics.render(self._directory.nodes(), await self._directory.host.status())
 
     async def trouble(self) -> str | None:
-        """A node is well while any model answers. Nor is it ill for having lost a peer, or for waiting for one."""
+        """A node is well while any model answers. It is not ill for having lost a peer that no --model needs."""
         deployments = (await Survey.take(self._directory)).deployments()
+        if self._closing:
+            return self._closing.message
         if any(deployment.state is State.READY for deployment in deployments):
             return None
-        failures = [*(deployment.failure for deployment in deployments), *self._preloader.waiting.values()]
+        owed = set(map(str, self._preloader.names))
+        lost = [f for name, f in self._keeper.waiting.items() if name in owed or f.kind is Kind.WORKER_LOST]
+        failures = [*(deployment.failure for deployment in deployments), *self._preloader.waiting.values(), *lost]
         return next((f.message for f in failures if f and f.kind not in (Kind.PLAN_LOST, Kind.DOES_NOT_FIT)), None)
 
     async def _default_model(self) -> str:

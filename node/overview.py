@@ -1,30 +1,33 @@
 """The answer to /cluster."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from api.errors import Failure
-from networking.membership import Outsider
 from node.cluster.survey import Survey
 from node.cluster.values import Deployment, Node, Speed, State
+from node.transport.directory import NetworkDirectory
 
 
-def overview(
-    nodes: Sequence[Node], outsiders: Sequence[Outsider], survey: Survey, waiting: Mapping[str, Failure | None]
-) -> dict[str, Any]:
-    """`waiting` has the models of --model that have no plan, with the reason where one was refused."""
+def overview(directory: NetworkDirectory, survey: Survey, waiting: Mapping[str, Failure | None]) -> dict[str, Any]:
+    """`waiting` has the models that are wanted and may have no plan, with the reason where one was refused or lost."""
     models: dict[str, dict[str, Any]] = {}
     for deployment in [*survey.running(), *survey.deployments()]:  # a plan that runs hides one that failed
         models.setdefault(deployment.blueprint.model.name, _model(deployment))
     for name, refusal in waiting.items():
+        if refusal and models.get(name, {}).get("state") is State.FAILED:
+            models[name]["reason"] = refusal.message  # which is newer than the plan's own failure
         state, reason = (State.FAILED, refusal.message) if refusal else (State.LOADING, "getting its files and a plan")
         models.setdefault(
             name, {"id": name, "state": state, "context": 0, "reason": reason, "requests": 0, "stages": []}
         )
     return {
-        "nodes": [_node(node, survey) for node in nodes],
+        "nodes": [_node(node, survey) | {"addresses": directory.routes(node.id)} for node in directory.nodes()],
         "models": list(models.values()),
-        "nearby": [{"name": other.name, "address": str(other.address), "reason": other.reason} for other in outsiders],
+        "nearby": [
+            {"name": other.name, "address": str(other.address), "reason": other.reason}
+            for other in directory.outsiders()
+        ],
     }
 
 

@@ -2,22 +2,22 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable
 from itertools import count
 
 from api.errors import Failure
 from download.names import ModelName
 from inference.request import Sampling, TokenRequest
-from node.cluster.decision import Demand
 from node.cluster.peer import Directory
 from node.cluster.placement import Placement
 from node.cluster.replay import tokens_of
-from node.cluster.survey import Survey
-from node.cluster.values import Node, State
+from node.cluster.values import Node
 from node.failures import EXPECTED, as_failure
 from node.models.catalog import Catalog
 from node.models.drafts import Drafts
 from node.models.options import ModelOptions
 from node.models.pooling import open_in_cluster
+from node.terminal import one_line
 
 log = logging.getLogger("hearth")
 
@@ -35,15 +35,15 @@ class Preloader:
         # Those not yet loaded, with the reason where one was refused.
         self.waiting: dict[str, Failure | None] = dict.fromkeys(map(str, self.names))
 
-    async def run(self, delay_s: float) -> None:
-        """The delay lets neighbours be found, so that the first plan is usually the last."""
-        await asyncio.sleep(delay_s)
+    async def run(self, settled: Awaitable[object]) -> None:
+        """It waits for neighbours and measurements, so that the first plan is usually the last."""
+        await settled
         async with asyncio.TaskGroup() as group:
             group.create_task(self._drafts.open())
             for lora in self._loras:
                 group.create_task(self._check_lora(ModelName(lora)))
             for name in self.names:
-                group.create_task(self._look_after(name))
+                group.create_task(self._load(name))
 
     def sound_loras(self) -> list[str]:
         return [name for name in self._loras if not self.waiting.get(name)]
@@ -59,7 +59,7 @@ class Preloader:
                 self.waiting.pop(str(name), None)
                 return
 
-    async def _look_after(self, name: ModelName) -> None:
+    async def _load(self, name: ModelName) -> None:
         while True:
             nodes = set(self._directory.nodes())
             try:
@@ -67,31 +67,16 @@ class Preloader:
                 demand = await self._drafts.demand_of(model)
                 async for _ in tokens_of(self._placement, demand, _NO_TOKENS):
                     self.waiting.pop(str(name), None)
+                return
             except EXPECTED as error:
                 await self._after_refusal(name, as_failure(error), nodes)
-            else:
-                if not await self._needs_loading_again(demand, nodes):
-                    return
 
     async def _after_refusal(self, name: ModelName, failure: Failure, nodes: set[Node]) -> None:
         """Wait for another node, or, if the trouble may pass by itself, for a while."""
         if str(self.waiting.get(str(name))) != failure.message:
-            log.warning("%s", failure.message)
+            log.warning("%s", one_line(failure.message))
         self.waiting[str(name)] = failure
         for waited_s in count(0, _LOOK_EVERY_S):
             await asyncio.sleep(_LOOK_EVERY_S)
             if set(self._directory.nodes()) != nodes or (failure.kind.status == 503 and waited_s >= _RETRY_S):
                 return
-
-    async def _needs_loading_again(self, demand: Demand, nodes: set[Node]) -> bool:
-        """False once it has made room for another model: it then waits for a request like any other."""
-        while True:
-            await asyncio.sleep(_LOOK_EVERY_S)
-            survey = await Survey.take(self._directory)
-            states = [d.state for d in survey.deployments() if d.blueprint.model.key == demand.model.key]
-            if set(survey.statuses) != nodes or (
-                State.READY in states and not self._placement.is_settled(demand.model)
-            ):
-                return True
-            if not states:
-                return not survey.running()

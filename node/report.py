@@ -10,7 +10,7 @@ import segno
 
 from api.service import Service
 from networking.membership import NOT_PAIRED
-from node.terminal import PAIRING_HINT, members_line, model_lines, nearby_lines, say
+from node.terminal import PAIRING_HINT, may_show_keys, members_line, model_lines, nearby_lines, say
 
 _LOOK_EVERY_S = 1
 _ALONE_NOTICE_S = 15
@@ -22,7 +22,9 @@ def print_welcome(name: str, urls: Sequence[str], api_key: str | None, peers: Se
     if urls:
         say(f"Chat:    {'  '.join(urls)}")
         say(f"API:     {urls[-1]}/v1")
-        if api_key:
+        if api_key and not may_show_keys():
+            say("API key: left out of this log; `node status` shows it")
+        elif api_key:
             say(f"API key: {api_key}  (for other devices; this one needs none)")
         else:
             say("API key: none, so anyone who can reach this machine can use it")
@@ -57,6 +59,7 @@ async def _print_changes(service: Service) -> None:
             alone_until = None
         elif alone_until and asyncio.get_running_loop().time() > alone_until:
             say("Nearby:  nobody. If another node runs, multicast may be blocked: name it with --peer HOST:PORT.")
+            say("`node doctor` says more.")
             alone_until = None
         shown = lines
         await asyncio.sleep(_LOOK_EVERY_S)

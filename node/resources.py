@@ -3,7 +3,9 @@
 import math
 import os
 import re
+import resource
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from api.errors import Failure, Kind
 DEFAULT_SHARE = 0.8  # of what is available at start; the rest is for the interpreters and the owner's own work
 _SIZE = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*(%|[kmgt]i?b?|b?)", re.IGNORECASE)
 _SMALLEST_BYTES = 1000
+_OPEN_FILES = 8192
 # The limit, the usage, and the line of memory.stat with cache that the kernel would give back: cgroup v2, then v1.
 _MEMORY_FILES = [
     ("memory.max", "memory.current", "inactive_file"),
@@ -68,6 +71,13 @@ def _size_bytes(text: str, whole_bytes: int) -> int:
         return round(whole_bytes * number / 100) if number <= 100 else 0
     unit_bytes: int = (1024 if "i" in unit else 1000) ** "bkmgt".index(unit[:1] or "b")
     return round(number * unit_bytes)
+
+
+def allow_many_open_files() -> None:
+    """Each connection takes one, and so does each mapped matrix. macOS starts at 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard)), hard))
 
 
 def default_threads(root: Path = Path("/")) -> int:

@@ -2,6 +2,7 @@
 
 state.json            {"version": 1, "cluster_key": hex, "api_key": text, "peers": ["host:port"]}
 nodes/N/node.json     {"version": 1, "id": text}
+nodes/N/peers.json    {"version": 1, "cluster": its public id, "peers": {id: {"name", "addresses", "day"}}}
 nodes/N/running.json  {"version": 1, "socket": path}, while a node runs in the slot and holds nodes/N/lock
 """
 
@@ -34,6 +35,7 @@ class Keys:
 @dataclass(frozen=True)
 class Slot:
     node_id: str
+    peers_file: Path
     socket: Path  # outside the state folder, whose path may be too long for a socket's name
 
 
@@ -48,18 +50,26 @@ class StateDir:
             with self._lock(self.path) as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not self._keys_file.exists():
-                    _write(self._keys_file, asdict(Keys(secrets.token_hex(32), f"hearth-{secrets.token_hex(16)}", [])))
+                    write_record(
+                        self._keys_file, asdict(Keys(secrets.token_hex(32), f"hearth-{secrets.token_hex(16)}", []))
+                    )
         return self.stored_keys()
 
     def stored_keys(self) -> Keys:
-        keys = Keys(**_read(self._keys_file, cluster_key=str, api_key=str, peers=list))
+        keys = Keys(**read_record(self._keys_file, cluster_key=str, api_key=str, peers=list))
+        with suppress(OSError):  # a copy or a backup may have opened it to others
+            if self._keys_file.stat().st_mode & 0o077:
+                self._keys_file.chmod(0o600)
         with suppress(ValueError):
             if len(bytes.fromhex(keys.cluster_key)) == 32 and keys.api_key:
                 return keys
         raise _damaged(self._keys_file)
 
     def join(self, cluster_key: bytes, peer: str) -> None:
-        _write(self._keys_file, asdict(replace(self.keys(), cluster_key=cluster_key.hex(), peers=[peer])))
+        write_record(self._keys_file, asdict(replace(self.keys(), cluster_key=cluster_key.hex(), peers=[peer])))
+
+    def leave(self) -> None:
+        write_record(self._keys_file, asdict(replace(self.keys(), cluster_key=secrets.token_hex(32), peers=[])))
 
     @contextmanager
     def slot(self) -> Iterator[Slot]:
@@ -72,12 +82,12 @@ class StateDir:
                 except BlockingIOError:
                     continue
                 if not (folder / "node.json").exists():
-                    _write(folder / "node.json", {"id": secrets.token_hex(8)})
-                node_id = _read(folder / "node.json", id=str)["id"]
+                    write_record(folder / "node.json", {"id": secrets.token_hex(8)})
+                node_id = read_record(folder / "node.json", id=str)["id"]
                 private = Path(tempfile.mkdtemp(prefix=_SOCKET_FOLDER_PREFIX))
                 try:
-                    _write(folder / "running.json", {"socket": str(private / "socket")})
-                    yield Slot(node_id, private / "socket")
+                    write_record(folder / "running.json", {"socket": str(private / "socket")})
+                    yield Slot(node_id, folder / "peers.json", private / "socket")
                 finally:
                     (folder / "running.json").unlink(missing_ok=True)
                     shutil.rmtree(private, ignore_errors=True)
@@ -88,7 +98,7 @@ class StateDir:
         found = []
         for file in self.path.glob("nodes/*/running.json"):
             with suppress(Failure, FileNotFoundError):  # its node is just leaving
-                found.append((file.stat().st_mtime_ns, Path(_read(file, socket=str)["socket"])))
+                found.append((file.stat().st_mtime_ns, Path(read_record(file, socket=str)["socket"])))
         return [socket for _, socket in sorted(found, reverse=True)]
 
     def _lock(self, folder: Path) -> IO[str]:
@@ -100,7 +110,7 @@ class StateDir:
             raise _unusable(folder, error) from error
 
 
-def _read(file: Path, **fields: type) -> dict[str, Any]:
+def read_record(file: Path, **fields: type) -> dict[str, Any]:
     try:
         data = json.loads(file.read_bytes())
     except OSError as error:
@@ -116,7 +126,7 @@ def _read(file: Path, **fields: type) -> dict[str, Any]:
     return {name: data[name] for name in fields}
 
 
-def _write(file: Path, fields: dict[str, Any]) -> None:
+def write_record(file: Path, fields: dict[str, Any]) -> None:
     """Private to the user, and whole or not at all."""
     try:
         with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as draft:

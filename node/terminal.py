@@ -1,14 +1,16 @@
 """The words in which the cluster is shown in a terminal, from the answer to /cluster."""
 
 import logging
+import os
 import re
+import stat
 import sys
 from typing import Any
 
 from partitioning.units import format_bytes
 
 PAIRING_HINT = "To add a device: run `node invite` here, then `node join CODE` there."
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # the last reverse text
 
 
 def plain(text: str) -> str:
@@ -18,6 +20,11 @@ def plain(text: str) -> str:
 
 def say(text: str = "", end: str = "\n") -> None:
     print(plain(text), end=end, flush=True)
+
+
+def may_show_keys() -> bool:
+    """To a person, or to a program that reads our output; not to a file or to the system's journal."""
+    return sys.stdout.isatty() or stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
 
 
 def log_to_terminal(level: int) -> None:
@@ -35,14 +42,14 @@ def log_to_terminal(level: int) -> None:
 
 def members_line(cluster: dict[str, Any]) -> str:
     names = [f"{node['name']} ({node['backend']}, {format_bytes(node['memory_bytes'])})" for node in cluster["nodes"]]
-    return _one_line(f"Cluster: {', '.join(names)}" + (", this node alone" if len(names) == 1 else ""))
+    return one_line(f"Cluster: {', '.join(names)}" + (", this node alone" if len(names) == 1 else ""))
 
 
 def nearby_lines(cluster: dict[str, Any]) -> list[str]:
     def where(other: dict[str, str]) -> str:
         return other["name"] if other["name"] == other["address"] else f"{other['name']} at {other['address']}"
 
-    return [_one_line(f"Nearby:  {where(other)}: {other['reason']}") for other in cluster["nearby"]]
+    return [one_line(f"Nearby:  {where(other)}: {other['reason']}") for other in cluster["nearby"]]
 
 
 def model_lines(cluster: dict[str, Any]) -> list[str]:
@@ -51,9 +58,9 @@ def model_lines(cluster: dict[str, Any]) -> list[str]:
         details = [f"{stage['name']} layers {stage['layers'][0]}-{stage['layers'][1] - 1}" for stage in model["stages"]]
         details += [f"draft {model['draft']}"] if model.get("draft", "off") not in ("auto", "off") else []
         layout = f" on {', '.join(details)}; context {model['context']};" if details else ":"
-        lines.append(_one_line(f"Model:   {model['id']} {model['state']}{layout} {model['reason']}"))
+        lines.append(one_line(f"Model:   {model['id']} {model['state']}{layout} {model['reason']}"))
     return lines
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return text.replace("\n", " ")

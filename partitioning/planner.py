@@ -13,6 +13,7 @@ CONTEXT_STEP = 256
 MOST_CONTEXTS_POOLED = 4
 # The share of a set's time for a token that another must beat: one of the same size, and one with a further device.
 _BEYOND_NOISE, _CLEARLY_FASTER = 0.9, 0.75
+_WORTH_MOVING_S = 0.003
 _SETS_TRIED = 128  # of each size, those with the fastest devices first
 
 
@@ -70,6 +71,15 @@ def make_plan(plan_id: str, devices: Sequence[Device], costs: ModelCosts, contex
     left_out = [device for device in ranked if device not in ring]
     reason = _reason(stages, left_out, costs, spread) if spread or len(ring) == len(needed) else _one_more(needed)
     return Plan(plan_id, stages, context, one_context + extra_tokens, reason + why)
+
+
+def is_clearly_faster(new: Plan, old: Plan, devices: Sequence[Device], costs: ModelCosts) -> bool:
+    """By enough to be worth loading the model again."""
+    by_id = {device.id: device for device in speed.with_rates(devices)}
+    if any(stage.node_id not in by_id for stage in old.stages):
+        return False
+    new_s, old_s = (speed.token_s([by_id[s.node_id] for s in plan.stages], costs, plan.context) for plan in (new, old))
+    return new_s < min(_CLEARLY_FASTER * old_s, old_s - _WORTH_MOVING_S)
 
 
 def _line_up(devices: Sequence[Device], costs: ModelCosts, context: int) -> tuple[list[Device], list[Device]] | None:

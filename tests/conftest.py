@@ -26,3 +26,11 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     return models.fetch(models.SMOL)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """In a parallel run a file stays on one worker. So do all that use mDNS on loopback, or they would meet."""
+    for item in items:
+        shared = item.path.name in ("test_pairing.py", "test_membership.py", "test_real_model.py")
+        item.add_marker(pytest.mark.xdist_group("mdns" if shared else item.path.stem))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
 from aiohttp import web
 
@@ -11,6 +11,7 @@ from api.errors import Failure, Kind
 from api.openai.replies import ChatReply, Json, Reply
 from api.openai.requests import ChatBody, CompletionBody
 from api.service import SERVICE, Event, Finished, Started, Text
+from api.streams import event_stream
 
 ROUTES = web.RouteTableDef()
 
@@ -60,21 +61,15 @@ async def _answer(request: web.Request, body: ChatBody | CompletionBody, shape: 
 
 
 async def _stream(request: web.Request, events: AsyncIterator[Event], reply: Reply, usage: bool) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-
-    async def send(*chunks: Json) -> None:
-        await response.write("".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode())
-
-    with suppress(ConnectionError):  # the client left
-        await response.prepare(request)
-        await send(*reply.first_chunks())
+    async with event_stream(request, response := web.StreamResponse()) as send:
+        await send(*map(json.dumps, reply.first_chunks()))
         try:
             async for event in events:
                 if isinstance(event, Text):
-                    await send(reply.text_chunk(event.text))
+                    await send(json.dumps(reply.text_chunk(event.text)))
                 elif isinstance(event, Finished):
-                    await send(*reply.last_chunks(event, usage))
+                    await send(*map(json.dumps, reply.last_chunks(event, usage)))
         except Failure as failure:  # a stream that merely ended would look like success
-            await send(error_body(failure))
-        await response.write_eof(b"data: [DONE]\n\n")
+            await send(json.dumps(error_body(failure)))
+        await send("[DONE]")
     return response

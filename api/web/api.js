@@ -37,7 +37,8 @@ export async function* answer(body, signal, warn) {
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
     const events = (rest + decoder.decode(read.value, { stream: true })).split("\n\n");
     rest = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    for (const event of events.filter((event) => event.startsWith("data: "))) {
+      const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);

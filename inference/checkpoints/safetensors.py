@@ -15,8 +15,10 @@ def read_tensors(folder: Folder, file: str) -> dict[str, StoredTensor]:
 
     file_bytes = folder.size(file)
     header_bytes = int.from_bytes(folder.read(file, 0, 8), "little")
-    if header_bytes > min(_MAX_HEADER_BYTES, file_bytes - 8):
+    if header_bytes > file_bytes - 8:
         raise damaged("is not a safetensors file")
+    if header_bytes > _MAX_HEADER_BYTES:
+        raise damaged(f"claims a header of more than {_MAX_HEADER_BYTES // 10**6} MB, which the format forbids")
     tensors = {}
     try:
         for name, entry in json.loads(folder.read(file, 8, header_bytes)).items():

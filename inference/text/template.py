@@ -1,17 +1,25 @@
 """Chat templates: Jinja from a model's repo, run in a sandbox, in the dialect that their authors write for."""
 
 import json
-from collections.abc import Mapping, Sequence
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from types import FrameType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from inference.errors import ModelError, PromptError
+
+RENDER_S = 5
+_LARGEST_PRODUCT = 10**8
 
 
 @dataclass(frozen=True)
@@ -39,11 +47,43 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    """A template is a program, and a thread cannot be stopped from outside. A trace function stops it from within."""
+    deadline, before = time.thread_time() + RENDER_S, sys.gettrace()
+
+    def check(frame: FrameType, event: str, argument: object) -> Any:
+        if time.thread_time() > deadline:
+            raise PromptError(
+                f"The model's chat template took more than {RENDER_S} s on these messages. "
+                "Send fewer, or give the node another with --chat-template."
+            )
+        return check if frame.f_code.co_filename == "<template>" else None
+
+    sys.settrace(check)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """One operator can take all memory or time, with no line between for the limit to stop at."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        def size(value: Any) -> float:
+            return len(value) if isinstance(value, Sized) else abs(value)
+
+        if size(left) * size(right) > _LARGEST_PRODUCT or (operator == "**" and size(right) > 64):
+            raise OverflowError(f"the result of {operator} is too large")
+        return super().call_binop(context, operator, left, right)
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], origin: str = "the model") -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
         environment.filters["tojson"] = _to_json
         names = {"raise_exception": _reject, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
@@ -57,6 +97,7 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message]) -> str:
         turns = [{"role": message.role, "content": message.content} for message in messages]
         try:
-            return self._template.render(messages=turns, add_generation_prompt=True, tools=None, documents=None)
+            with _time_limit():
+                return self._template.render(messages=turns, add_generation_prompt=True, tools=None, documents=None)
         except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             raise PromptError(f"The model's chat template rejects these messages: {error}") from error

@@ -50,14 +50,16 @@ class Adapter(_message.Message):
     def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., fingerprint: _Optional[str] = ..., layer_bytes: _Optional[int] = ..., driver_bytes: _Optional[int] = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("digests", "may_fetch", "note")
+    __slots__ = ("digests", "may_fetch", "note", "resting")
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     MAY_FETCH_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
+    RESTING_FIELD_NUMBER: _ClassVar[int]
     digests: _containers.RepeatedScalarFieldContainer[str]
     may_fetch: bool
     note: str
-    def __init__(self, digests: _Optional[_Iterable[str]] = ..., may_fetch: _Optional[bool] = ..., note: _Optional[str] = ...) -> None: ...
+    resting: bool
+    def __init__(self, digests: _Optional[_Iterable[str]] = ..., may_fetch: _Optional[bool] = ..., note: _Optional[str] = ..., resting: _Optional[bool] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("node_id", "node_name", "first_layer", "end_layer", "memory_bytes")
@@ -154,7 +156,7 @@ class Link(_message.Message):
     def __init__(self, round_trip_s: _Optional[float] = ..., bytes_per_s: _Optional[float] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("leased_bytes", "deployments", "bytes_per_s", "links")
+    __slots__ = ("leased_bytes", "deployments", "bytes_per_s", "links", "members", "leaving")
     class LeasedBytesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -173,11 +175,15 @@ class Status(_message.Message):
     DEPLOYMENTS_FIELD_NUMBER: _ClassVar[int]
     BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
     leased_bytes: _containers.ScalarMap[str, int]
     deployments: _containers.RepeatedCompositeFieldContainer[Deployment]
     bytes_per_s: float
     links: _containers.MessageMap[str, Link]
-    def __init__(self, leased_bytes: _Optional[_Mapping[str, int]] = ..., deployments: _Optional[_Iterable[_Union[Deployment, _Mapping]]] = ..., bytes_per_s: _Optional[float] = ..., links: _Optional[_Mapping[str, Link]] = ...) -> None: ...
+    members: _containers.RepeatedScalarFieldContainer[str]
+    leaving: bool
+    def __init__(self, leased_bytes: _Optional[_Mapping[str, int]] = ..., deployments: _Optional[_Iterable[_Union[Deployment, _Mapping]]] = ..., bytes_per_s: _Optional[float] = ..., links: _Optional[_Mapping[str, Link]] = ..., members: _Optional[_Iterable[str]] = ..., leaving: _Optional[bool] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("seed", "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from api.errors import Failure
-from node.cli import bench, chat, demo, models, pairing, start, status
+from node.cli import bench, chat, demo, doctor, models, pairing, start, status
 from node.terminal import plain
 
 app = typer.Typer(
@@ -22,11 +22,13 @@ for command in (
     demo.demo,
     chat.chat,
     status.status,
+    doctor.doctor,
     models.models,
     models.check,
     bench.bench,
     pairing.invite,
     pairing.join,
+    pairing.leave,
 ):
     app.command()(command)
 

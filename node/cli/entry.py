@@ -4,8 +4,8 @@ import os
 import sys
 
 # Later commands are kept too, so that their arrival takes nothing away from Node.js.
-COMMANDS = {"start", "demo", "chat", "status", "models", "check", "bench", "invite", "join"}
-_RESERVED = {"doctor", "pull", "rm", "leave"}
+COMMANDS = {"start", "demo", "chat", "status", "doctor", "models", "check", "bench", "invite", "join", "leave"}
+_RESERVED = {"pull", "rm"}
 
 
 def hearth() -> None:

@@ -1,4 +1,4 @@
-"""`node invite` and `node join`."""
+"""`node invite`, `node join` and `node leave`."""
 
 import json
 from typing import Annotated
@@ -8,7 +8,7 @@ import typer
 from node.cli.client import Client
 from node.cli.options import DEFAULT_STATE_DIR, InterfaceOption, JsonOption, StateDirOption, as_failures, option
 from node.state import StateDir
-from node.terminal import members_line, say
+from node.terminal import PAIRING_HINT, members_line, say
 
 
 def invite(as_json: JsonOption = False, state_dir: StateDirOption = DEFAULT_STATE_DIR) -> None:
@@ -47,3 +47,17 @@ def join(
     with as_failures():
         address = asyncio.run(join_while_stopped(StateDir(state_dir), code, peer, interface or ()))
     say(f"Joined the cluster of {address}. Now run `node start`.")
+
+
+def leave(state_dir: StateDirOption = DEFAULT_STATE_DIR) -> None:
+    """Leave the cluster: this machine gets a new cluster key, and its running nodes switch to it.
+
+    To shut another device out, run this on one that stays, and pair the others with it again.
+
+    Example: node leave
+    """
+    if client := Client.find(state_dir):
+        client.call("/control/leave", {})
+    else:
+        StateDir(state_dir).leave()
+    say(f"This machine has a new cluster key, and is a cluster of its own. {PAIRING_HINT}")

@@ -4,7 +4,7 @@ import json
 
 from node.cli.client import Client
 from node.cli.options import DEFAULT_STATE_DIR, JsonOption, StateDirOption
-from node.terminal import PAIRING_HINT, members_line, model_lines, nearby_lines, say
+from node.terminal import PAIRING_HINT, may_show_keys, members_line, model_lines, nearby_lines, say
 
 
 def status(as_json: JsonOption = False, state_dir: StateDirOption = DEFAULT_STATE_DIR) -> None:
@@ -17,8 +17,11 @@ def status(as_json: JsonOption = False, state_dir: StateDirOption = DEFAULT_STAT
     if as_json:
         say(json.dumps(cluster, indent=2))
         return
-    if urls := client.call("/control/about")["urls"]:
-        say(f"Chat:    {'  '.join(urls)}")
+    about = client.call("/control/about")
+    if about["urls"]:
+        say(f"Chat:    {'  '.join(about['urls'])}")
+        if about["api_key"] and may_show_keys():
+            say(f"API key: {about['api_key']}")
     for line in [members_line(cluster), *nearby_lines(cluster), *(model_lines(cluster) or ["Model:   none loaded"])]:
         say(line)
     if cluster["nearby"]:

@@ -7,7 +7,7 @@ from api.errors import Failure, Kind
 from node.cluster.survey import Survey
 from node.cluster.values import Blueprint, Deployment, Holding, Model, Node, Wishes
 from partitioning.plan import Device, ModelCosts, Plan
-from partitioning.planner import choose_context, make_plan, wanted_context
+from partitioning.planner import choose_context, is_clearly_faster, make_plan, wanted_context
 from partitioning.refusal import explain_refusal
 
 
@@ -38,7 +38,7 @@ class Deploy:
 
 
 def decide(
-    plan_id: str, demand: Demand, wishes: Wishes, survey: Survey, holdings: Mapping[Node, Holding]
+    plan_id: str, demand: Demand, wishes: Wishes, survey: Survey, holdings: Mapping[Node, Holding], evict: bool = True
 ) -> Adopt | Deploy:
     """Raises BUSY where waiting will help."""
     model, costs = demand.model, demand.costs_with_adapters()
@@ -60,7 +60,7 @@ def decide(
         numbers = explain_refusal(able, costs, wishes.context, demand.lighter)
         raise Failure(Kind.DOES_NOT_FIT, f"{model.name} does not fit. {numbers}", "model")
 
-    idle = [d for d in reversed(survey.running()) if d.idle and d not in current]  # least recently used first
+    idle = [d for d in reversed(survey.running()) if evict and d.idle and d not in current]  # least recently used first
     for count in range(len(idle) + 1):
         leaving = [*current, *idle[:count]]
         if plan := make_plan(plan_id, survey.free_memory(able, leaving), costs, context, spread=wishes.spread):
@@ -71,8 +71,10 @@ def decide(
                 others = [other for other in leaving if other is not deployment]
                 if _has_room(plan, survey.free_memory(able, others)):
                     leaving = others
-            if lacking := [node.name for node in holdings if node.id not in {device.id for device in able}]:
-                plan = replace(plan, reason=f"{plan.reason}; left out for lack of its files: {', '.join(lacking)}")
+            for node in (node for node in holdings if all(device.id != node.id for device in able)):
+                plan = replace(
+                    plan, reason=f"{plan.reason}; without {node.name}, which {survey.why_not(node, holdings[node])}"
+                )
             return Deploy(Blueprint(model, _explained(plan, costs, wishes), wishes), leaving)
     busy = ", ".join(d.blueprint.model.name for d in survey.running() if not d.idle) or "another model"
     raise Failure(Kind.BUSY, f"{model.name} needs memory that {busy} is using. Try again when that is idle.")
@@ -81,17 +83,20 @@ def decide(
 def _adopt_or_improve(
     plan_id: str, deployment: Deployment, demand: Demand, wishes: Wishes, devices: Sequence[Device]
 ) -> Adopt | Deploy:
-    """Nodes that joined since may restore a shortened context, or take their share of a spread."""
+    """Nodes that joined since may restore a shortened context, take their share of a spread, or be much faster."""
     old, costs = deployment.blueprint, demand.costs_with_adapters()
     context = choose_context(devices, costs, wishes.context)
     plan = make_plan(plan_id, devices, costs, context, spread=wishes.spread) if context else None
-    if plan is None:
+    if plan is None or plan.context < old.plan.context:
         return Adopt(old, final=True)
-    longer = plan.context > old.plan.context
-    wider = wishes.spread and len(plan.stages) > len(old.plan.stages) and plan.context >= old.plan.context
-    if deployment.idle and (longer or wider):
+    helps = (
+        len(plan.stages) > len(old.plan.stages) if wishes.spread else is_clearly_faster(plan, old.plan, devices, costs)
+    )
+    if not helps and plan.context == old.plan.context:
+        return Adopt(old, final=True)
+    if deployment.idle:
         return Deploy(Blueprint(demand.model, _explained(plan, costs, wishes), wishes), [deployment])
-    return Adopt(old, final=not (longer or wider))
+    return Adopt(old, final=False)
 
 
 def with_draft(deploy: Deploy, draft: Demand, survey: Survey, holdings: Mapping[Node, Holding]) -> Deploy:

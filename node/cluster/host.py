@@ -1,10 +1,12 @@
 """This node as a `Peer`: it keeps the account of its memory, and the stages and drivers that live here."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from api.errors import Failure, Kind
 from inference.request import Token, TokenRequest
+from node.cluster.crashes import Crashes
 from node.cluster.driver import Driver
 from node.cluster.peer import Directory, Workshop
 from node.cluster.stage import Stage
@@ -18,20 +20,28 @@ class Host:
         self._node, self._directory, self._workshop = node, directory, workshop
         self._stages: dict[str, Stage] = {}  # both by plan id
         self._drivers: dict[str, Driver] = {}
+        self._crashes: defaultdict[object, Crashes] = defaultdict(Crashes)  # by model key
+        self.leaving = False
 
     async def status(self) -> Status:
         for plan_id, driver in list(self._drivers.items()):
             if driver.task.done() and driver.deployment().idle_s > _FAILURE_SHOWN_S:
                 del self._drivers[plan_id]
         leases = {plan_id: stage.share.memory_bytes for plan_id, stage in self._stages.items()}
-        return Status(leases, tuple(driver.deployment() for driver in self._drivers.values()), self._directory.speed())
+        deployments = tuple(driver.deployment() for driver in self._drivers.values())
+        members = frozenset(node.id for node in self._directory.nodes())
+        return Status(leases, deployments, self._directory.speed(), members, self.leaving)
 
     async def inspect(self, model: Model) -> Holding:
+        if model.key in self._crashes and (excuse := self._crashes[model.key].excuse):
+            return Holding(note=excuse, resting=True)
         return await self._workshop.inspect(model)
 
     async def reserve(self, blueprint: Blueprint) -> None:
         plan = blueprint.plan
         index = next((i for i, stage in enumerate(plan.stages) if stage.node_id == self._node.id), None)
+        if self.leaving:
+            raise Failure(Kind.PLAN_LOST, f"{self._node.name} is leaving.")
         if index is None:
             raise Failure(Kind.PLAN_LOST, f"{self._node.name} has no part in that plan.")
         # Leases are asked for in the order of node ids, so of two racing plans one meets this, and adopts the other.
@@ -40,7 +50,9 @@ class Host:
         leased_bytes = sum(stage.share.memory_bytes for stage in self._stages.values())
         if leased_bytes + plan.stages[index].memory_bytes > self._node.memory_bytes:
             raise Failure(Kind.BUSY, f"The memory of {self._node.name} is taken by other models.")
-        self._stages[plan.id] = stage = Stage(blueprint, index, self._directory, self._workshop)
+        self._stages[plan.id] = stage = Stage(
+            blueprint, index, self._directory, self._workshop, self._crashes[blueprint.model.key]
+        )
         stage.task.add_done_callback(lambda _: self._stages.pop(plan.id))
 
     async def renew(self, plan_id: str) -> None:
@@ -79,10 +91,16 @@ class Host:
             elif driver := self._drivers.get(hop.plan_id):
                 driver.take_back(hop)
 
+    def blueprints(self) -> list[Blueprint]:
+        return [stage.blueprint for stage in self._stages.values()]
+
+    async def give_up(self, plan_id: str) -> None:
+        if driver := self._drivers.get(plan_id):
+            await self._dismiss(driver, f"{self._node.name} has left.")
+        await self.release(plan_id)
+
     async def vacate(self) -> None:
-        """Give up every plan."""
-        await asyncio.gather(*(self._dismiss(d, f"{self._node.name} has left.") for d in list(self._drivers.values())))
-        await asyncio.gather(*map(self.release, list(self._stages)))
+        await asyncio.gather(*map(self.give_up, list(self._drivers | self._stages)))
 
     async def _dismiss(self, driver: Driver, why: str) -> None:
         self._drivers.pop(driver.blueprint.plan.id, None)

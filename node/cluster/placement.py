@@ -10,19 +10,21 @@ from api.errors import Failure, Kind
 from node.cluster.decision import Adopt, Demand, Deploy, decide, with_draft
 from node.cluster.peer import Directory, Peer
 from node.cluster.survey import Survey, holdings_of
-from node.cluster.values import Blueprint, Model, Node, State, Wishes
+from node.cluster.values import Blueprint, Holding, Model, Node, State, Wishes
 
 WAIT_FOR_MEMORY_S = 120
 _RETRY_S = 0.5
+_MEETING_S = 2.5  # for a node that has just joined to be known to all, before it is taken to be cut off from some
 _ADAPTERS_KEPT = 16
 
 
 class Placement:
     def __init__(self, directory: Directory, wishes: Wishes, rng: random.Random) -> None:
         self._directory, self._wishes, self._rng = directory, wishes, rng
-        self._locks: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)  # all three by model key
+        self._locks: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)  # all by model key
         self._latest: dict[object, Blueprint] = {}
         self._settled_among: dict[object, set[Node]] = {}
+        self.wanted: dict[object, Demand] = {}  # for the keeper
 
     def is_settled(self, model: Model) -> bool:
         """Whether the model's last plan stands, with no need to ask around."""
@@ -33,37 +35,52 @@ class Placement:
         if self._latest.get(blueprint.model.key) == blueprint:
             self._settled_among.pop(blueprint.model.key, None)
 
+    def lost(self, model: Model, survey: Survey) -> list[str]:
+        """The names of the nodes of the model's last plan that are gone or going."""
+        stages = self._latest[model.key].plan.stages if model.key in self._latest else ()
+        present = {node.id for node, status in survey.statuses.items() if not status.leaving}
+        return [stage.node_name for stage in stages if stage.node_id not in present]
+
     async def place(self, demand: Demand) -> Blueprint:
         """A plan that a driver has taken. It may still be loading."""
-        key, loop = demand.model.key, asyncio.get_running_loop()
-        deadline = loop.time() + WAIT_FOR_MEMORY_S
+        key, now = demand.model.key, asyncio.get_running_loop().time
+        start = now()
         async with self._locks[key]:
             while not self.is_settled(demand.model):
                 survey = await Survey.take(self._directory)
                 try:
-                    adopted = await self._attempt(demand, survey)
+                    if survey.is_mesh or now() - start > _MEETING_S:
+                        await self._settle(demand, survey, evict=True)
+                        break
                 except Failure as failure:
-                    if failure.kind not in (Kind.BUSY, Kind.PLAN_LOST) or loop.time() > deadline:
+                    if failure.kind not in (Kind.BUSY, Kind.PLAN_LOST) or now() - start > WAIT_FOR_MEMORY_S:
                         raise
-                    await asyncio.sleep(_RETRY_S * (0.5 + self._rng.random()))  # so that rivals fall out of step
-                    continue
-                self._latest[key] = adopted.blueprint
-                # A node that was too slow for this survey is asked again with the next request.
-                self._settled_among[key] = set(survey.statuses) if adopted.final else set()
-                break
+                await asyncio.sleep(_RETRY_S * (0.5 + self._rng.random()))  # so that rivals fall out of step
+            self.wanted[key] = replace(demand)  # a new object, by which the keeper sees that it was asked for again
             return self._latest[key]
 
-    async def _attempt(self, demand: Demand, survey: Survey) -> Adopt:
+    async def tend(self, demand: Demand) -> None:
+        """One attempt, with no request waiting and at no other model's cost."""
+        if not (lock := self._locks[demand.model.key]).locked():
+            async with lock:
+                await self._settle(demand, await Survey.take(self._directory), evict=False)
+
+    async def _settle(self, demand: Demand, survey: Survey, evict: bool) -> None:
+        adopted = await self._attempt(demand, survey, evict)
+        self._latest[demand.model.key] = adopted.blueprint
+        # A node that was too slow for this survey is asked again with the next request.
+        self._settled_among[demand.model.key] = set(survey.statuses) if adopted.final else set()
+
+    async def _attempt(self, demand: Demand, survey: Survey, evict: bool) -> Adopt:
         for deployment in survey.running():  # a plan for a new adapter keeps those in use
             if deployment.blueprint.model.key == demand.model.key:
                 adapters = demand.model.adapters + demand.model.lacks(deployment.blueprint.model)[:_ADAPTERS_KEPT]
                 demand = replace(demand, model=replace(demand.model, adapters=adapters))
         holdings = await holdings_of(self._directory, survey.statuses, demand.model)
-        obstacles = {node: holding.note for node, holding in holdings.items() if holding.note and not holding.may_fetch}
         try:
-            decision = decide(f"{self._rng.getrandbits(64):016x}", demand, self._wishes, survey, holdings)
+            decision = decide(f"{self._rng.getrandbits(64):016x}", demand, self._wishes, survey, holdings, evict)
         except Failure as refusal:
-            raise self._with_absentees(refusal, demand.model, survey, obstacles) from None
+            raise self._with_absentees(refusal, demand.model, survey, holdings) from None
         if isinstance(decision, Adopt):
             return decision
         if demand.draft and decision.blueprint.wishes.speculate:
@@ -75,15 +92,20 @@ class Placement:
         await self._deploy(Deploy(decision.blueprint, [*failed, *decision.retire]))
         return Adopt(decision.blueprint, final=True)
 
-    def _with_absentees(self, refusal: Failure, model: Model, survey: Survey, obstacles: dict[Node, str]) -> Failure:
+    def _with_absentees(self, refusal: Failure, model: Model, survey: Survey, holdings: dict[Node, Holding]) -> Failure:
         if refusal.kind is not Kind.DOES_NOT_FIT:
             return refusal
-        message = refusal.message + "".join(f" On {node.name}: {why}" for node, why in obstacles.items())
-        present = {node.id for node in survey.statuses}
-        stages = self._latest[model.key].plan.stages if model.key in self._latest else ()
-        if lost := [stage.node_name for stage in stages if stage.node_id not in present]:
+        if resting := [f"On {node.name}: {holding.note}" for node, holding in holdings.items() if holding.resting]:
+            return Failure(Kind.WORKER_LOST, f"{model.name} stopped. {' '.join(resting)}")
+        message, able = refusal.message, {device.id for device in survey.devices(holdings, fetching=True)}
+        for node, holding in holdings.items():
+            if holding.note and not holding.may_fetch:
+                message += f" On {node.name}: {holding.note}"
+            elif node.id not in able:
+                message += f" {node.name} {survey.why_not(node, holding)}."
+        if lost := self.lost(model, survey):
             return Failure(Kind.UNAVAILABLE, f"{' and '.join(lost)} left the cluster, and now {message}")
-        return Failure(refusal.kind, message, refusal.param)
+        return Failure(refusal.kind if survey.is_mesh else Kind.UNAVAILABLE, message, refusal.param)
 
     async def _deploy(self, decision: Deploy) -> None:
         for old in (deployment.blueprint for deployment in decision.retire):

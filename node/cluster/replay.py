@@ -6,9 +6,10 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from api.errors import Failure, Kind
-from inference.request import Token, TokenRequest
+from inference.request import Finish, Token, TokenRequest
 from node.cluster.decision import Demand
 from node.cluster.placement import Placement
+from node.cluster.values import Blueprint
 
 _LOSSES_IN_A_ROW = 3  # more, with no token between them, suggests that the request itself brings workers down
 
@@ -22,9 +23,20 @@ def too_long(tokens: int, context: int, remedy: str) -> Failure:
     )
 
 
+def _shrunk(old: Blueprint, new: Blueprint) -> Failure:
+    staying = {stage.node_id for stage in new.plan.stages}
+    lost = " and ".join(stage.node_name for stage in old.plan.stages if stage.node_id not in staying) or "A node"
+    return Failure(
+        Kind.UNAVAILABLE,
+        f"{lost} left the cluster, and the rest have memory for a context of only {new.plan.context} tokens, which "
+        "this answer has outgrown. Bring it back, or add another device.",
+    )
+
+
 async def tokens_of(placement: Placement, demand: Demand, request: TokenRequest) -> AsyncGenerator[Token | None, None]:
     """None once, when a driver has accepted the request, and then each token."""
-    tokens, accepted, losses = list(request.tokens), False, 0
+    tokens, losses = list(request.tokens), 0
+    promised: Blueprint | None = None  # the plan that accepted it
     while True:
         blueprint = await placement.place(demand)
         if len(tokens) >= blueprint.plan.context:  # another node may have replaced the plan with a longer one
@@ -32,20 +44,31 @@ async def tokens_of(placement: Placement, demand: Demand, request: TokenRequest)
             blueprint = await placement.place(demand)
         context = blueprint.plan.context
         if len(tokens) >= context:
-            raise too_long(len(tokens), context, "Shorten it, or give the cluster more memory or a larger --context.")
+            remedy = "Shorten it, or give the cluster more memory or a larger --context."
+            raise _shrunk(promised, blueprint) if promised else too_long(len(tokens), context, remedy)
         rest = replace(request, tokens=tuple(tokens), max_length=min(request.max_length, context))
         try:
             async with aclosing(placement.driver_of(blueprint).generate(blueprint.plan.id, rest)) as stream:
                 async for token in stream:
-                    if token:
-                        tokens.append(token.id)
-                        losses = 0
-                    if token or not accepted:
-                        accepted = True
-                        yield token
-                    if token and token.finish:
+                    if token is None:
+                        if promised is None:
+                            promised = blueprint
+                            yield None
+                        continue
+                    tokens.append(token.id)
+                    losses = 0
+                    if (
+                        token.finish is Finish.LENGTH
+                        and promised
+                        and len(tokens) < min(request.max_length, promised.plan.context)
+                    ):
+                        yield replace(token, finish=None)  # the answer is not over, only this plan's context
                         break
-            return
+                    yield token
+                    if token.finish:
+                        return
+                else:
+                    return
         except Failure as failure:
             placement.doubt(blueprint)
             losses += 1

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from api.errors import Failure, Kind
+from node.cluster.crashes import Crashes
 from node.cluster.peer import Directory, Worker, Workshop
 from node.cluster.values import Blueprint, Hop
 from node.failures import as_failure
@@ -14,9 +15,11 @@ _CHECK_EVERY_S = 0.25
 
 
 class Stage:
-    def __init__(self, blueprint: Blueprint, index: int, directory: Directory, workshop: Workshop) -> None:
+    def __init__(
+        self, blueprint: Blueprint, index: int, directory: Directory, workshop: Workshop, crashes: Crashes
+    ) -> None:
         self.blueprint, self.index, self.share = blueprint, index, blueprint.plan.stages[index]
-        self._directory, self._workshop = directory, workshop
+        self._directory, self._workshop, self._crashes = directory, workshop, crashes
         self.inbox: asyncio.Queue[Hop] = asyncio.Queue()
         self._outbox: asyncio.Queue[Hop] = asyncio.Queue()
         self._wanted, self._settled = asyncio.Event(), asyncio.Event()
@@ -57,6 +60,7 @@ class Stage:
         plan = self.blueprint.plan
         following = plan.stages[(self.index + 1) % len(plan.stages)]
         await self._wanted.wait()
+        await asyncio.sleep(self._crashes.wait_s)
         try:
             async with (
                 self._workshop.worker(self.blueprint, self.share.layers) as worker,
@@ -70,6 +74,8 @@ class Stage:
                 raise Failure(Kind.PLAN_LOST, f"{following.node_name} has left the ring.")
         except Exception as error:  # noqa: BLE001
             cause = as_failure(error)
+            if cause.kind is Kind.WORKER_LOST:
+                self._crashes.record(cause, while_loading=not self._settled.is_set())
             self._failure = Failure(cause.kind, f"On {self.share.node_name}: {cause.message}")
         finally:
             self._worker = None

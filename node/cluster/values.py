@@ -52,6 +52,7 @@ class Holding:
     digests: tuple[str, ...] = ()  # as in `Model`; empty where the node lacks the files
     may_fetch: bool = False
     note: str = ""  # what it lacks, in words
+    resting: bool = False  # after its workers for this model have crashed
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,8 @@ class Status:
     leased_bytes: Mapping[str, int]  # by plan id
     deployments: tuple[Deployment, ...]  # those that this node drives
     speed: Speed
+    members: frozenset[str]  # the ids of those that it reaches
+    leaving: bool
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from node.models.options import ModelOptions
 from node.threads import in_background
 
 _FETCH_AGAIN_AFTER_S = 120
+_DISK_S = 25
 
 
 class Holdings:
@@ -26,7 +27,10 @@ class Holdings:
         self._failed_fetches: dict[str, tuple[float, str]] = {}  # by source: until when, and why
 
     async def inspect(self, model: Model) -> Holding:
-        return await asyncio.to_thread(self._inspect, model)
+        try:
+            return await asyncio.wait_for(in_background(lambda: self._inspect(model)), _DISK_S)
+        except TimeoutError:
+            return Holding(note=f"Its disk gave no answer in {_DISK_S} s. Check any network mount that holds models.")
 
     async def obtain(self, model: Model, layers: range) -> list[Path]:
         """The model's folder, then each adapter's."""

@@ -31,7 +31,7 @@ class RemotePeer:
     async def inspect(self, model: Model) -> Holding:
         with self._stub() as stub:
             answer = await stub.Inspect(codec.write_model(model), timeout=_DISK_S)
-            return Holding(tuple(answer.digests), answer.may_fetch, answer.note)
+            return Holding(tuple(answer.digests), answer.may_fetch, answer.note, answer.resting)
 
     async def reserve(self, blueprint: Blueprint) -> None:
         with self._stub() as stub:

@@ -35,6 +35,8 @@ def write_model(model: Model) -> wire.Model:
 
 def read_model(message: wire.Model) -> Model:
     adapters = tuple(Adapter(a.name, a.source, a.fingerprint, a.layer_bytes, a.driver_bytes) for a in message.adapters)
+    if message.precision not in set(Precision):
+        raise Failure(Kind.INVALID, "A peer named a precision that does not exist.")
     precision = Precision(message.precision)
     return Model(message.name, message.source, message.fingerprint, precision, tuple(message.digests), adapters)
 
@@ -87,7 +89,12 @@ def write_status(status: Status) -> wire.Status:
     ]
     links = {node_id: wire.Link(**vars(link)) for node_id, link in status.speed.links.items()}
     return wire.Status(
-        leased_bytes=status.leased_bytes, deployments=deployments, bytes_per_s=status.speed.bytes_per_s, links=links
+        leased_bytes=status.leased_bytes,
+        deployments=deployments,
+        bytes_per_s=status.speed.bytes_per_s,
+        links=links,
+        members=status.members,
+        leaving=status.leaving,
     )
 
 
@@ -104,7 +111,8 @@ def read_status(message: wire.Status) -> Status:
         for d in message.deployments
     )
     links = {node_id: Link(link.round_trip_s, link.bytes_per_s) for node_id, link in message.links.items()}
-    return Status(dict(message.leased_bytes), tuple(deployments), Speed(message.bytes_per_s, links))
+    speed = Speed(message.bytes_per_s, links)
+    return Status(dict(message.leased_bytes), tuple(deployments), speed, frozenset(message.members), message.leaving)
 
 
 def write_request(plan_id: str, request: TokenRequest) -> wire.TokenRequest:
@@ -152,6 +160,8 @@ def write_hop(hop: Hop) -> wire.Hop:
 
 def read_hop(message: wire.Hop) -> Hop:
     step = message.step
+    if not {op.action for op in step.state_ops} <= set(StateAction):
+        raise Failure(Kind.INVALID, "A step asks for a state operation that does not exist.")
     segments = (
         Segment(s.sequence, s.start, tuple(s.tokens), tuple(s.pages), s.outputs, s.adapter) for s in step.segments
     )

@@ -2,7 +2,8 @@
 
 import grpc
 
-from networking.membership import Member, Outsider
+from networking import obstacles
+from networking.membership import Member
 from networking.network import Network
 from node.cluster.host import Host
 from node.cluster.peer import Peer, Workshop
@@ -26,8 +27,11 @@ class NetworkDirectory:
         meters = {node_id: member.meter for node_id, member in self._members().items() if member.meter.bytes_per_s}
         return Speed(self.bytes_per_s, {node_id: Link(m.round_trip_s, m.bytes_per_s) for node_id, m in meters.items()})
 
-    def outsiders(self) -> list[Outsider]:
-        return self.network.membership.outsiders() if self.network else []
+    def outsiders(self) -> list[obstacles.Outsider]:
+        return obstacles.outsiders(self.network.membership) if self.network else []
+
+    def routes(self, node_id: str) -> dict[str, str]:
+        return obstacles.routes(self.network.membership, node_id) if self.network else {}
 
     def peer(self, node_id: str, name: str) -> Peer:
         def channel() -> grpc.aio.Channel | None:

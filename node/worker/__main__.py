@@ -3,7 +3,6 @@
 import logging
 import os
 import pickle
-import resource
 import socket
 import sys
 from collections.abc import Iterator
@@ -18,9 +17,8 @@ from inference.shard import Shard
 from inference.speculation.draft import DraftModel
 from node.failures import as_failure
 from node.lifeline import when_parent_ends
+from node.resources import allow_many_open_files
 from node.worker.messages import LENGTH_BYTES, Draft, Failed, Load, Order, Sample, frame
-
-_OPEN_FILES = 4096
 
 
 class Engine:
@@ -66,9 +64,7 @@ class Engine:
 
 def main() -> None:
     when_parent_ends(lambda: os._exit(0))
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # each mapped matrix keeps a file open, and macOS starts at 256
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard)), hard))
+    allow_many_open_files()
     connection, engine = socket.socket(fileno=int(sys.argv[1])), Engine()
     incoming = connection.makefile("rb")
     with suppress(ConnectionError):

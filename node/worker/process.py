@@ -16,6 +16,7 @@ from node.cluster.values import Blueprint, Holding, Model
 from node.lifeline import python_module
 from node.models.holdings import Holdings
 from node.worker.messages import LENGTH_BYTES, Draft, Failed, Load, Order, Sample, frame
+from node.worker.watchdog import until_stuck
 
 # NumPy's own thread pool would only compete with the kernels'.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
@@ -25,6 +26,12 @@ class WorkerProcess:
     def __init__(self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter):
         self._process, self._reader, self._writer = process, reader, writer
         self._turn = asyncio.Lock()
+        self._stuck = ""  # how
+
+    async def end_if_stuck(self) -> None:
+        self._stuck = await until_stuck(self._process.pid, self._turn.locked)
+        with suppress(ProcessLookupError):
+            self._process.kill()
 
     async def forward(self, step: Step) -> Step:
         result: Step = await self.ask(step)
@@ -40,6 +47,8 @@ class WorkerProcess:
 
     async def watch(self) -> NoReturn:
         code = await self._process.wait()
+        if self._stuck:
+            raise Failure(Kind.WORKER_LOST, f"The worker process {self._stuck}, and was ended.")
         hint = " If the system ran out of memory, lower --memory." if code == -signal.SIGKILL else ""
         how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
         raise Failure(Kind.WORKER_LOST, f"The worker process {how}.{hint}")
@@ -83,13 +92,12 @@ class ProcessWorkshop:
             )
         try:
             worker = WorkerProcess(process, reader, writer)
+            guard = asyncio.create_task(worker.end_if_stuck())
             try:
                 await worker.ask(order)
-            except Failure as failure:
-                if failure.kind.needs_new_plan:  # it died while loading, and would again
-                    raise Failure(Kind.UNAVAILABLE, failure.message) from None
-                raise
-            yield worker
+                yield worker
+            finally:
+                guard.cancel()
         finally:
             writer.close()
             with suppress(ProcessLookupError):

@@ -107,7 +107,7 @@ def test_nodes_share_a_model_only_if_they_hold_the_same_weights(lab, tiny):
     wait_until_formed([attic, lab.start("desk", *joined, other.parent), lab.start("shed", *joined, copy.parent)])
     attic.ask("tiny:q8")
     assert set(attic.layers("tiny:q8")) == {"attic", "shed"}
-    assert "for lack of its files: desk" in attic.cluster()["models"][0]["reason"]
+    assert "without desk, which lacks its files" in attic.cluster()["models"][0]["reason"]
     bare = lab.start("bare", "--no-mdns", "--peer", attic.peer_address)
     wait_for(lambda: states(bare), "it sees the model")
     with pytest.raises(openai.NotFoundError, match=r"send the request to (attic|shed)"):

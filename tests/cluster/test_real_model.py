@@ -1,6 +1,7 @@
 """Three nodes find each other by mDNS alone and answer as `transformers` does."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -54,7 +55,7 @@ def test_in_separate_network_namespaces(tmp_path, expected):
         ]
         wait_until_formed(nodes)
         for node, (_, address) in zip(nodes, hosts, strict=True):
-            url, key = node.printed(r"API: +(\S+)\s+API key: (\S+)").groups()
+            url, key = node.printed(r"API: +(\S+)\s")[1], re.search(r"API key: (\S+)", node.command("status"))[1]
             assert url == f"http://{address}:8415/v1"
             assert ask(url, key, "ip", "netns", "exec", phone) == expected
         assert ask(url, "wrong", "ip", "netns", "exec", phone) == "refused"

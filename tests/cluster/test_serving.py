@@ -6,6 +6,7 @@ import socket
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import openai
@@ -138,6 +139,22 @@ def test_a_client_that_goes_away_stops_its_work_on_every_node(nodes, stream):
         wait_for(requests, "the request runs")
         assert work_in_a_while() > 0 and requests() == 1
     wait_for(lambda: not requests() and work_in_a_while() == 0, "the work stops", timeout_s=15)
+
+
+def test_a_full_queue_refuses_and_empties_again(nodes):
+    body = json.dumps({"model": "endless:q8", "prompt": "a", "max_tokens": 32000})
+    with ExitStack() as stack:
+        for _ in range(256):
+            client = stack.enter_context(socket.create_connection(("127.0.0.1", urlsplit(nodes[1].url).port)))
+            client.sendall(
+                f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            )
+        wait_for(lambda: sum(model["requests"] for model in nodes[0].cluster()["models"]) == 256, "all are taken")
+        with pytest.raises(openai.RateLimitError, match="256 requests") as refusal:
+            nodes[1].ask("tiny:q4")
+        assert refusal.value.response.headers["Retry-After"] == "5"
+    wait_for(lambda: not any(model["requests"] for model in nodes[0].cluster()["models"]), "they are dropped")
+    assert nodes[1].ask("tiny:q4").usage.completion_tokens
 
 
 def test_no_model_named_means_the_one_last_used_and_all_views_agree(nodes):

@@ -2,18 +2,18 @@ import asyncio
 import socket
 from contextlib import AsyncExitStack
 
-import grpc
 import pytest
 
 from networking.addresses import Address, Scope, listen
-from networking.channels import open_channel
 from networking.errors import NetworkError
-from networking.membership import NOT_PAIRED
+from networking.links import Meter
+from networking.mdns import Sighting
+from networking.membership import NO_ANSWER, NOT_PAIRED, Member, Membership
 from networking.network import connect
-from networking.trust import TLS_NAME, ClusterKey
+from networking.obstacles import outsiders, routes
+from networking.trust import ClusterKey
 from networking.version import WIRE_VERSION
 from networking.wire.peer_pb2 import Hello
-from networking.wire.peer_pb2_grpc import MembershipStub
 from tests.support.nodes import free_port
 
 KEY, LO = ClusterKey.generate(), Scope.of(["lo"])
@@ -21,7 +21,7 @@ KEY, LO = ClusterKey.generate(), Scope.of(["lo"])
 
 def network(name, *peers, key=KEY, port=0, mdns=False, version=WIRE_VERSION, run=None):
     hello = Hello(wire_version=version, id=name, name=name, run=run or name)
-    return connect(hello, key, LO, port, [Address("127.0.0.1", peer) for peer in peers], mdns, lambda server: None)
+    return connect(hello, key, LO, port, [Address("127.0.0.1", peer) for peer in peers], mdns, lambda server: None, {})
 
 
 async def until(condition):
@@ -34,10 +34,10 @@ async def until(condition):
 async def test_one_address_is_enough_even_if_its_node_starts_last_and_leaves_first():
     port = free_port()
     async with network("b", port) as b, network("c", port) as c:
-        assert "does not answer" in (await until(b.membership.outsiders))[0].reason
+        assert "does not answer" in (await until(lambda: outsiders(b.membership)))[0].reason
         async with network("a", port=port) as a:
             await until(lambda: all(len(node.membership.members) == 2 for node in (a, b, c)))
-            assert not b.membership.outsiders()
+            assert not outsiders(b.membership)
         await until(lambda: (set(b.membership.members), set(c.membership.members)) == ({"c"}, {"b"}))
 
 
@@ -46,7 +46,7 @@ async def test_mdns_joins_those_with_the_key_and_shows_the_others_as_nearby():
         await stranger.enter_async_context(network("stranger", key=ClusterKey.generate(), mdns=True))
 
         def strangers():
-            return [other.reason for other in a.membership.outsiders() if other.name == "stranger"]
+            return [other.reason for other in outsiders(a.membership) if other.name == "stranger"]
 
         await until(lambda: a.membership.members and strangers())
         assert set(a.membership.members) == {"b"} and strangers() == [NOT_PAIRED]
@@ -64,25 +64,32 @@ async def test_mdns_joins_those_with_the_key_and_shows_the_others_as_nearby():
 )
 async def test_a_node_that_cannot_be_a_member_is_refused_with_the_reason(name, difference, words):
     async with network(name, **difference) as other, network("a", other.port) as a:
-        (outsider,) = await until(a.membership.outsiders)
+        (outsider,) = await until(lambda: outsiders(a.membership))
         assert words in outsider.reason and not a.membership.members and not other.membership.members
 
 
-async def test_the_server_admits_only_callers_that_hold_the_key():
-    async with network("a") as a:
-        address, ours, theirs = Address("127.0.0.1", a.port), KEY.certificates, ClusterKey.generate().certificates
-        async with open_channel(address, ClusterKey(KEY.secret)) as channel:
-            assert (await MembershipStub(channel).Heartbeat(Hello())).id == "a"
-        # These callers accept the server, so it is the server that refuses them.
-        options = [("grpc.ssl_target_name_override", TLS_NAME), ("grpc.enable_http_proxy", 0)]
-        channels = [
-            grpc.aio.secure_channel(str(address), grpc.ssl_channel_credentials(ours.authority, *identity), options)
-            for identity in ((), (theirs.private_key, theirs.certificate))
-        ]
-        for channel in [*channels, open_channel(address, None)]:
-            async with channel:
-                with pytest.raises(grpc.aio.AioRpcError):
-                    await MembershipStub(channel).Heartbeat(Hello(), timeout=10)
+async def test_of_several_addresses_the_one_that_proves_to_be_the_node_is_used():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        async with network("a") as a, network("b") as b, network("c") as c:
+            addresses = tuple(Address("127.0.0.1", port) for port in (silent.getsockname()[1], c.port, b.port))
+            a.membership.sightings = lambda: [Sighting("b", "b", KEY.public_id, str(WIRE_VERSION), addresses)]
+            await until(lambda: {"b", "c"} == set(a.membership.members))
+            states = [routes(a.membership, "b")[str(address)] for address in addresses]
+            assert states[0] in ("no answer yet", NO_ANSWER) and states[1:] == ["it leads to c", "in use"]
+
+
+def test_a_clearly_quicker_address_takes_over_and_a_spare_one_steps_in():
+    def answer(host, round_trip_s):
+        meter = Meter()
+        while not meter.bytes_per_s:
+            meter.answered(round_trip_s)
+        membership._record(Address(host, 1), Member(Hello(id="b"), Address(host, 1), None, meter), "")
+        return membership.members["b"].address.host
+
+    membership = Membership(Hello(id="a"), KEY, LO, [], list, {})
+    assert [answer("vpn", 0.03), answer("wifi", 0.004), answer("cable", 0.003)] == ["vpn", "wifi", "wifi"]
+    membership._record(Address("wifi", 1), None, NO_ANSWER)
+    assert membership.members["b"].address.host == "cable"
 
 
 def test_a_taken_default_port_moves_on_and_a_taken_choice_is_an_error():

@@ -56,7 +56,9 @@ class Home:
         return Speed()
 
     def peer(self, node_id, name):
-        return next(host for node, host in self.hosts.items() if node.id == node_id)
+        if host := next((host for node, host in self.hosts.items() if node.id == node_id), None):
+            return host
+        raise Failure(Kind.PLAN_LOST, f"{name} is gone")
 
     async def inspect(self, model):
         await asyncio.sleep(0.01)
@@ -152,6 +154,38 @@ async def test_a_node_that_missed_the_survey_gets_its_share_later(home, monkeypa
     assert await home.layouts() == [("m", 1024, 1)]
     await ask(gateway, "m")
     assert await home.layouts() == [("m", 1024, 2)]
+
+
+async def test_an_answer_that_outgrows_the_survivors_context_ends_with_the_lost_nodes_name(home):
+    home.add("a", 2500)
+    home.add("b", 2400)
+    count = 0
+    with pytest.raises(Failure, match=r"^b left the cluster.*only 512 tokens"):
+        async for token in stream(home.gateway(), "m", length=1000):
+            count += bool(token)
+            assert not (token and token.finish)
+            if count == 3:
+                await home.hosts.pop(home.nodes()[1]).vacate()
+    assert count == 511
+
+
+async def test_a_much_faster_node_takes_an_idle_model_over(home, monkeypatch):
+    def add(name, bytes_per_s):
+        home.add(name, 9000)
+        monkeypatch.setattr(home.peer(name, name), "_directory", Measured(bytes_per_s))
+
+    class Measured:
+        def __init__(self, bytes_per_s):
+            self.nodes, self.peer, self.speed = home.nodes, home.peer, lambda: Speed(bytes_per_s)
+
+    async def driver():
+        await ask(gateway, "m")
+        return (await Survey.take(home)).running()[0].blueprint.driver_id
+
+    gateway = home.gateway()
+    for name, bytes_per_s, expected in [("a", 1000, "a"), ("b", 1200, "a"), ("c", 3000, "c")]:
+        add(name, bytes_per_s)
+        assert await driver() == expected
 
 
 async def test_a_failed_step_fails_only_its_requests(home):

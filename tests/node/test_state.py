@@ -3,7 +3,11 @@ import json
 import pytest
 
 from api.errors import Failure
+from networking.addresses import Address
+from networking.membership import Acquaintance
 from networking.trust import ClusterKey
+from node import acquaintances
+from node.acquaintances import Acquaintances
 from node.state import Keys, StateDir
 
 
@@ -39,3 +43,17 @@ def test_a_file_that_cannot_be_read_is_reported_and_left_alone(tmp_path, text, w
     with pytest.raises(Failure, match=words):
         StateDir(tmp_path).keys()
     assert (tmp_path / "state.json").read_text() == text
+
+
+def test_peers_are_remembered_for_a_month_and_for_one_cluster(tmp_path, monkeypatch):
+    file, peers = tmp_path / "peers.json", {name: Acquaintance(name, (Address("fd77::1", 9),)) for name in "ab"}
+    Acquaintances(file, "ours").update(peers, present={"a", "b"})
+    assert (Acquaintances(file, "ours").known, Acquaintances(file, "theirs").known) == (peers, {})
+    today = acquaintances._today()
+    monkeypatch.setattr(acquaintances, "_today", lambda: today + 20)
+    Acquaintances(file, "ours").update(peers, present={"a"})
+    monkeypatch.setattr(acquaintances, "_today", lambda: today + 40)
+    assert list(Acquaintances(file, "ours").known) == ["a"]
+    for damage in ("{", '{"version": 1, "cluster": "ours", "peers": {"a": 5}}'):
+        file.write_text(damage)
+        assert Acquaintances(file, "ours").known == {}

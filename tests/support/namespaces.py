@@ -12,6 +12,14 @@ def ip(*arguments):
     subprocess.run(["ip", *arguments], check=True, capture_output=True)
 
 
+def firewall(namespace, rules):
+    """Replaces the rules for what comes in."""
+    if not shutil.which("nft"):
+        pytest.skip("needs nftables")
+    script = f"flush ruleset\ntable inet test {{\nchain in {{\ntype filter hook input priority 0; {rules}\n}}\n}}\n"
+    subprocess.run(["ip", "netns", "exec", namespace, "nft", "-f", "-"], input=script, text=True, check=True)
+
+
 @contextmanager
 def home_network(hosts):
     """Yields each host's namespace and address."""

@@ -1,0 +1,177 @@
+"""Clients that send too much, too deep or too slowly, over real sockets. The limits in seconds are shortened here."""
+
+import asyncio
+import gzip
+import itertools
+import json
+import logging
+import re
+from contextlib import suppress
+from unittest import mock
+
+import openai
+import pytest
+from aiohttp import web
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from api import limits
+from api.app import make_app, serving
+from api.errors import Failure, Kind
+from api.guard import Guard
+from api.openai.requests import ChatBody, CompletionBody
+from api.service import Finished, Started, Text
+from api.streams import event_stream
+from inference.request import Finish
+
+HELLO = json.dumps({"prompt": "Hi", "stream": True})
+
+
+class Scripted:
+    def __init__(self):
+        self.script, self.ended = [Text("a"), Finished(Finish.STOP, 1)], asyncio.Event()
+
+    async def generate(self, request):
+        try:
+            if isinstance(self.script, Exception):
+                raise self.script
+            yield Started("m", 1)
+            for step in self.script:
+                if isinstance(step, float):
+                    await asyncio.sleep(step)
+                else:
+                    yield step
+        finally:
+            self.ended.set()
+
+
+@pytest.fixture
+async def service(monkeypatch):
+    monkeypatch.setattr(limits, "STALLED_S", 0.5)
+    monkeypatch.setattr(limits, "KEEP_ALIVE_S", 0.05)
+    async with serving(make_app(service := Scripted(), Guard(None))) as runner:
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        service.port = runner.addresses[0][1]
+        yield service
+
+
+def post(body, path="/v1/completions", length=None):
+    data = body.encode() if isinstance(body, str) else body
+    head = (
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {length or len(data)}\r\n\r\n"
+    )
+    return head.encode() + data
+
+
+async def exchange(service, data, first_only=False):
+    reader, writer = await asyncio.open_connection("127.0.0.1", service.port)
+    writer.write(data)
+    try:
+        with suppress(ConnectionError):
+            return (await (reader.read(4096) if first_only else reader.read())).decode()
+        return ""
+    finally:
+        writer.close()
+
+
+async def test_a_body_that_is_too_large_is_refused_before_it_is_sent(service):
+    assert " 413 " in await exchange(service, post("", length=limits.BODY_BYTES + 1), first_only=True)
+    assert " 200 " in await exchange(service, post(HELLO.ljust(limits.BODY_BYTES)))
+
+
+async def test_a_small_body_that_inflates_is_refused_too(service):
+    data = post(gzip.compress(b" " * (limits.BODY_BYTES + 1))).replace(b"Host:", b"Content-Encoding: gzip\r\nHost:", 1)
+    assert (await exchange(service, data, first_only=True)).split()[1] in ("400", "413")
+
+
+@pytest.mark.parametrize(("depth", "words"), [(99, " 200 "), (100, "nested more than 100"), (50_000, "nested more")])
+async def test_json_nesting(service, depth, words):
+    assert words in await exchange(service, post(f'{{"prompt": "a", "unknown": {"[" * depth}{"]" * depth}}}'))
+
+
+async def test_a_body_that_would_take_long_to_parse_is_refused(service):
+    assert "commas and brackets" in await exchange(service, post(f'{{"prompt": "a", "x": [{"[]," * 500_000}0]}}'))
+
+
+async def test_idle_connections_beyond_the_limit_are_closed(service, monkeypatch):
+    monkeypatch.setattr(limits, "STALLED_S", 3600)  # the sweep under way still comes soon
+    monkeypatch.setattr(limits, "IDLE_CONNECTIONS", 0)
+    assert await exchange(service, b"") == ""
+
+
+async def test_a_client_that_is_gone_before_the_headers_is_no_fault():
+    request, response = mock.Mock(transport=None), mock.Mock(prepare=mock.AsyncMock(side_effect=ConnectionResetError))
+    async with event_stream(request, response) as send:
+        await send("a")
+        pytest.fail("the block goes on")
+
+
+async def test_clients_that_stop_sending_are_dropped(service):
+    for data in (b"", b"POST /v1/comp"):
+        assert await exchange(service, data) == ""
+    assert " 408 " in await exchange(service, post(HELLO, length=999), first_only=True)
+
+
+async def test_a_client_that_stops_reading_stops_its_work(service):
+    service.script = itertools.repeat(Text("x" * 100_000))
+    _, writer = await asyncio.open_connection("127.0.0.1", service.port)
+    writer.write(post(HELLO))
+    await service.ended.wait()
+    writer.close()
+
+
+async def test_a_long_pause_is_kept_alive_and_is_no_stall(service):
+    service.script = [Text("a"), 1.5, Text("b"), Finished(Finish.STOP, 2)]
+    assert (await exchange(service, post(HELLO))).count(": waiting\n\n") >= 2
+    async with openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{service.port}/v1", api_key="-") as client:
+        chunks = await client.completions.create(model="m", prompt="Hi", stream=True)
+        assert [chunk.choices[0].text async for chunk in chunks] == ["a", "b", ""]
+
+
+async def test_a_full_queue_says_when_to_come_back(service):
+    service.script = Failure(Kind.OVERLOADED, "full")
+    assert re.search(r" 429 (?s:.*)Retry-After: 5", await exchange(service, post(HELLO)))
+
+
+async def test_a_fault_is_logged_without_its_message(service, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("hearth"), "propagate", True)
+    service.script = ValueError("my private question")
+    assert " 500 " in await exchange(service, post(HELLO))
+    assert "ValueError" in caplog.text and "in generate" in caplog.text and "private" not in caplog.text
+
+
+FIELDS = sorted(
+    {*ChatBody.model_fields, *CompletionBody.model_fields, *ChatBody.UNSUPPORTED, "role", "content", "type", "text"}
+)
+values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text(st.characters(), max_size=5)
+    | st.sampled_from(["user", "assistant", "text", 10**400]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(FIELDS), inner, max_size=4),
+    max_leaves=8,
+)
+turns = st.lists(st.fixed_dictionaries({"role": st.just("assistant") | values, "content": values}), max_size=2)
+sound = {"prompt": "a", "messages": [{"role": "user", "content": "a"}]}
+bodies = st.one_of(
+    st.binary(max_size=20),
+    values.map(json.dumps),
+    st.dictionaries(st.sampled_from(FIELDS), values, max_size=2).map(lambda fields: json.dumps(sound | fields)),
+    turns.map(lambda messages: json.dumps({"messages": messages})),
+)
+
+
+async def test_no_body_gets_a_500(service):
+    loop, seen = asyncio.get_running_loop(), set()
+
+    @settings(max_examples=600)
+    @given(bodies, st.sampled_from(["/v1/completions", "/v1/chat/completions"]))
+    def check(body, path):
+        status = asyncio.run_coroutine_threadsafe(exchange(service, post(body, path)), loop).result().split()[1]
+        seen.add(status)
+        assert status in ("200", "400")
+
+    await asyncio.to_thread(check)
+    assert seen == {"200", "400"}

@@ -1,0 +1,264 @@
+"""One random schedule of requests and faults, over the real membership, transport, leases, planner and scheduler."""
+
+import asyncio
+import contextvars
+import logging
+import random
+from collections import Counter
+from contextlib import aclosing, suppress
+from types import SimpleNamespace
+from unittest import mock
+
+from api.errors import Failure, Kind
+from inference.request import Sampling, TokenRequest
+from inference.spec import Precision
+from networking import membership
+from networking.addresses import Address, Scope
+from networking.trust import ClusterKey
+from networking.version import WIRE_VERSION
+from networking.wire.peer_pb2 import Hello
+from node.cluster.decision import Demand
+from node.cluster.keeper import Keeper
+from node.cluster.leaving import hand_over
+from node.cluster.placement import Placement
+from node.cluster.replay import tokens_of
+from node.cluster.values import Model, Node, State, Wishes
+from node.transport.directory import NetworkDirectory
+from node.transport.service import ClusterService
+from partitioning.plan import Device, LayerCost, ModelCosts
+from partitioning.planner import fits
+from tests.simulation import clock, engine
+from tests.simulation.wire import Wire
+
+COSTS = ModelCosts((LayerCost(100, 1),) * engine.LAYERS, 0, 0, 0, 1024, 32)  # 9,000 bytes, or 4,900 at 512 tokens
+MODELS = [Demand(Model(name, "", name, Precision.F32, engine.DIGESTS), COSTS, {}) for name in ("m", "mm")]
+KEY, PORT, ANSWER_S = ClusterKey(bytes(32)), 8416, 600
+PASSING = {Kind.BUSY, Kind.PLAN_LOST, Kind.WORKER_LOST, Kind.UNAVAILABLE, Kind.DOES_NOT_FIT, Kind.TOO_LONG}
+
+
+class Machine:
+    """One run of a node."""
+
+    def __init__(self, world, node, known):
+        rng, self.node, self.host = random.Random(world.rng.random()), node, f"10.0.0.{node.id}"
+        self.frozen, self.killed, self.leaving, self.postponed, self.requests = False, False, False, [], []
+        self.workshop = engine.Workshop(rng)
+        self.directory = NetworkDirectory(node, self.workshop)
+        self.directory.bytes_per_s = rng.choice([0, 1e4, 1e4, 4e4])
+        hello = Hello(wire_version=WIRE_VERSION, run=str(rng.random()), addresses=[f"{self.host}:{PORT}"], **vars(node))
+        named = [Address(host, PORT) for host in list(world.wire.machines)[:1] if host != self.host]
+        self.membership = membership.Membership(hello, KEY, Scope((self.host,), False), named, list, known)
+        self.directory.network = SimpleNamespace(membership=self.membership)
+        self.services = {"hearth.Membership": self.membership, "hearth.Cluster": ClusterService(self.directory.host)}
+        self.placement = Placement(self.directory, Wishes(spread=world.spread, speculate=rng.random() < 0.7), rng)
+        self.tasks = [self.spawn(self.membership.run()), self.spawn(Keeper(self.directory, self.placement).run())]
+        world.wire.machines[self.host] = self
+
+    def spawn(self, coroutine):
+        (context := contextvars.Context()).run(clock.MACHINE.set, self)
+        return asyncio.create_task(coroutine, context=context)
+
+    def kill(self):
+        self.frozen = self.killed = True
+
+
+class World:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.wire, self.spread, self.everyone, self.outcomes = Wire(rng), rng.random() < 0.5, [], Counter()
+        self.most = rng.choices([2, 3, 4, 6, 9, 16], [22, 40, 25, 9, 3, 1])[0]
+
+    def up(self):
+        return [machine for machine in self.wire.machines.values() if not (machine.killed or machine.leaving)]
+
+    def join(self):
+        if (number := len(self.wire.machines) + 1) <= self.most:
+            node = Node(str(number), f"node{number}", "fake", self.rng.choice([1500, 3000, 5000, 5000, 12_000, 24_000]))
+            self.everyone.append(Machine(self, node, {}))
+
+    def restart(self):
+        for old in [machine for machine in self.wire.machines.values() if machine.killed]:
+            self.everyone.append(Machine(self, old.node, old.membership.known))
+
+    async def ask(self, machine, demand, prompt, length):
+        """The outcome. Whatever it is, the tokens so far are the right ones."""
+        asked, tokens = TokenRequest(prompt, len(prompt), len(prompt) + length, frozenset(), Sampling()), []
+        first = context = None
+        try:
+            async with aclosing(tokens_of(machine.placement, demand, asked)) as stream:
+                async for token in stream:
+                    plan = machine.placement._latest[demand.model.key].plan
+                    first, context = first or plan.id, min(context or plan.context, plan.context)
+                    tokens += [token] if token else []
+            assert tokens[-1].finish and not any(token.finish for token in tokens[:-1])
+            assert len(tokens) == length or len(prompt) + len(tokens) in (context, *range(512, 1025, 256))
+            outcome = "answered" if plan.id == first else "answered across plans"
+        except Failure as failure:
+            assert failure.kind in PASSING and len(failure.message) > 15, failure.message
+            outcome = f"refused: {failure.kind}"
+        finally:
+            expected = engine.reference(demand.model.name, prompt, len(prompt) + len(tokens))
+            assert [token.id for token in tokens] == expected
+        self.outcomes[outcome] += 1
+        return outcome
+
+    def request(self, machine):
+        rng = self.rng
+        prompt = (*range(rng.choice([0, 0, 70, 70, 490])), *rng.choices(range(1000), k=rng.randint(1, 12)))
+        demand = rng.choices(MODELS, [4, 1])[0]
+        machine.requests.append(machine.spawn(self.ask(machine, demand, prompt, rng.randint(1, 150))))
+
+    async def leave(self, machine):
+        machine.leaving = True
+        with suppress(TimeoutError):
+            await asyncio.wait_for(hand_over(machine.directory.host, machine.directory), 8)
+        machine.kill()
+
+    def disturb(self, machine):
+        rng, wire, hosts = self.rng, self.wire, list(self.wire.machines)
+        match rng.choice(["kill", "freeze", "leave", "worker", "split", "cut", "delay", "join", "mend", "cancel"]):
+            case "kill":
+                machine.kill()
+            case "freeze":
+                machine.frozen = True
+            case "leave":
+                machine.tasks.append(machine.spawn(self.leave(machine)))
+            case "worker":
+                for worker in machine.workshop.workers:
+                    worker.crashed.set()
+            case "split":
+                side = rng.sample(hosts, len(hosts) // 2)
+                wire.cuts |= {(a, b) for a in hosts for b in hosts if (a in side) != (b in side)}
+            case "cut":  # one way only
+                wire.cuts.add((machine.host, rng.choice(hosts)))
+            case "delay":
+                wire.delay_s = rng.choice([0.002, 0.02, 0.2])
+            case "join":
+                self.join()
+                self.restart()
+            case "mend":
+                self.mend()
+            case "cancel":
+                for request in machine.requests[-1:]:
+                    request.cancel()
+
+    def mend(self):
+        self.wire.cuts, self.wire.delay_s = set(), 0.002
+        for machine in self.wire.machines.values():
+            if not machine.killed:
+                clock.thaw(machine)
+
+    async def watch_memory(self):
+        while True:
+            await asyncio.sleep(0.5)
+            for machine in self.up():
+                stages = machine.directory.host._stages.values()
+                assert sum(stage.share.memory_bytes for stage in stages) <= machine.node.memory_bytes
+                assert len(machine.workshop.workers) <= len(stages)
+
+    async def run(self):
+        rng, physics = self.rng, [asyncio.create_task(self.wire.run()), asyncio.create_task(self.watch_memory())]
+        try:
+            for _ in range(rng.randint((self.most + 1) // 2, self.most)):
+                self.join()
+            for _ in range(rng.randint(8, 20)):
+                await asyncio.sleep(rng.expovariate(1 / 2.5))
+                if self.up():
+                    self.request(rng.choice(self.up()))
+                    if rng.random() < 0.5:
+                        await asyncio.sleep(rng.expovariate(1))
+                        self.disturb(rng.choice(self.up() or self.everyone))
+            if rng.random() < 0.3:
+                await self.finish_requests()  # with the faults still there
+            self.mend()
+            await asyncio.sleep(9)
+            self.restart()
+            await self.finish_requests()
+            await self.check_recovery()
+            await self.check_for_leaks()
+            for task in [*physics, *(task for machine in self.up() for task in machine.tasks)]:
+                assert not task.done(), task.exception()
+        finally:
+            await self.shut_down(physics)
+        return self.outcomes
+
+    async def finish_requests(self):
+        def running():
+            return [r for m in self.everyone if not m.frozen for r in m.requests if not r.done()]
+
+        for _ in range(ANSWER_S):
+            if not running():
+                break
+            await asyncio.sleep(1)
+        assert not running(), "a request hangs"
+        for request in (r for machine in self.everyone for r in machine.requests if r.done() and not r.cancelled()):
+            request.result()
+
+    async def check_recovery(self):
+        """With every fault mended, all are one cluster again and it answers."""
+        await asyncio.sleep(10)
+        machines = self.up()
+        assert all(len(machine.directory.nodes()) == len(machines) for machine in machines)
+        can = fits([Device(m.node.id, "", m.node.memory_bytes) for m in machines], COSTS, 512)
+        askers = [(self.rng.choice(machines), demand) for demand in [*MODELS, MODELS[0]]]
+        outcomes = await asyncio.gather(*(m.spawn(self.ask(m, demand, (1, 2, 3), 5)) for m, demand in askers))
+        assert all(outcome.startswith("answered") == can for outcome in outcomes), outcomes
+
+    async def check_for_leaks(self):
+        """Every lease and worker belongs to a whole, ready and idle plan, whose pages are all free."""
+
+        def leaks():
+            hosts = {machine.node.id: machine.directory.host for machine in self.up()}
+            drivers = [driver for host in hosts.values() for driver in host._drivers.values() if not driver.failure]
+            due = {(stage.node_id, d.blueprint.plan.id) for d in drivers for stage in d.blueprint.plan.stages}
+            held = {(node_id, plan_id) for node_id, host in hosts.items() for plan_id in host._stages}
+            busy = [
+                d
+                for d in drivers
+                if d.deployment().state is not State.READY
+                or d.deployment().requests
+                or d._listeners
+                or d._under_way
+                or d._scheduler.pool.free * 32 != d.blueprint.plan.kv_tokens
+            ]
+            return due ^ held or busy or sum(len(machine.workshop.workers) for machine in self.up()) - len(due)
+
+        for _ in range(60):
+            if not leaks():
+                return
+            await asyncio.sleep(1)
+        assert not leaks()
+
+    async def shut_down(self, physics):
+        for machine in self.everyone:
+            clock.thaw(machine)
+            for task in [*machine.tasks, *machine.requests]:
+                task.cancel()
+        await asyncio.gather(*(machine.spawn(machine.directory.host.vacate()) for machine in self.everyone))
+        await asyncio.sleep(30)
+        for task in physics:
+            task.cancel()
+        await asyncio.sleep(1)
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+        assert not any(machine.workshop.workers for machine in self.everyone)
+
+
+def simulate(seed):
+    """How many requests had each outcome. Raises, with the seed, if anything that must hold does not."""
+    world, logged = World(seed), []
+    handler = logging.Handler(logging.ERROR)
+    handler.emit = lambda record: logged.append(handler.format(record))
+    loggers = [logging.getLogger(name) for name in ("hearth", "asyncio")]
+    try:
+        for logger in loggers:
+            logger.addHandler(handler)
+        with mock.patch.object(membership, "open_channel", world.wire.open_channel):
+            outcomes = clock.run(world.run())
+        assert not logged, logged[0]
+    except BaseException as error:
+        error.add_note(f"To repeat it: scripts/simulate --first {seed} --count 1")
+        raise
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+    return outcomes
