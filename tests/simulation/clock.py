@@ -16,7 +16,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self._now
 
     def _skip(self, timeout):
-        assert timeout is not None, "nothing can ever happen again"
+        assert timeout is not None and self._now < 10_000, "it hangs"
         self._now += timeout
         return []
 

@@ -111,7 +111,8 @@ class World:
     async def leave(self, machine):
         machine.leaving = True
         with suppress(TimeoutError):
-            await asyncio.wait_for(hand_over(machine.directory.host, machine.directory), 8)
+            async with asyncio.timeout(8):
+                await hand_over(machine.directory.host, machine.directory)
         machine.kill()
 
     def disturb(self, machine):
