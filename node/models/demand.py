@@ -9,18 +9,16 @@ from download.places import Copy
 from inference.adapters.lora import Lora
 from inference.checkpoints.checkpoint import Checkpoint
 from inference.footprint import footprint
-from inference.spec import Precision
+from inference.spec import TAGS, Precision
 from inference.step import PAGE_TOKENS
 from node.cluster.decision import Demand
 from node.cluster.values import Adapter, Model
 from partitioning.plan import LayerCost, ModelCosts
 
-_TAGS = (Precision.F32, Precision.F16, Precision.BF16, Precision.Q8, Precision.Q4)
-
 
 def tagged_precision(name: ModelName) -> Precision | None:
-    if name.tag and name.tag.lower() not in _TAGS:
-        tags = ", ".join(f":{tag}" for tag in _TAGS)
+    if name.tag and name.tag.lower() not in TAGS:
+        tags = ", ".join(f":{tag}" for tag in TAGS)
         raise Failure(Kind.INVALID, f":{name.tag} is not a precision. Use one of {tags}, or none.", "model")
     return Precision(name.tag.lower()) if name.tag else None
 
