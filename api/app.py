@@ -8,27 +8,35 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from api import limits, page
+from api import limits, page, status
+from api.anthropic import routes as anthropic
+from api.anthropic.replies import error_body as anthropic_error
 from api.errors import Failure, Kind
-from api.faults import log_fault
-from api.guard import Guard
+from api.faults import own_fault
+from api.guard import GUARD, Guard
+from api.ollama import routes as ollama
+from api.ollama.replies import error_body as ollama_error
 from api.openai import routes as openai
+from api.openai.errors import error_body as openai_error
+from api.responses import routes as responses
+from api.responses.memory import Memory
+from api.routing import openapi
 from api.service import SERVICE, Service
 
+ROUTES = [*openai.route, *responses.route, *anthropic.route, *ollama.route, *status.route]
+_BASE_URLS = " The base URL ends in /v1 for OpenAI's clients, and in the port for Anthropic's and Ollama's."
 _CONNECTIONS = web.AppKey("connections", limits.Connections)
-_GUARD = web.AppKey("guard", Guard)
 _NEEDS_NO_KEY = {*page.FILES, "/health"}
 
 
 def make_app(service: Service, guard: Guard) -> web.Application:
     connections = limits.Connections()
     app = web.Application(middlewares=[connections.track, _report_failures, _check_caller])
-    app[SERVICE], app[_GUARD], app[_CONNECTIONS] = service, guard, connections
+    app[SERVICE], app[GUARD], app[_CONNECTIONS] = service, guard, connections
+    app[responses.MEMORY] = Memory()
     app.on_response_prepare.append(_allow_listed_origin)
     app.add_routes([web.get(path, page.serve_file) for path in page.FILES])
-    app.add_routes(
-        [web.get("/health", _health), web.get("/cluster", _cluster), web.get("/metrics", _metrics), *openai.ROUTES]
-    )
+    app.add_routes([web.get("/openapi.json", _openapi), *(route.for_aiohttp() for route in ROUTES)])
     return app
 
 
@@ -47,21 +55,8 @@ async def serving(app: web.Application) -> AsyncIterator[web.AppRunner]:
         await runner.cleanup()
 
 
-async def _health(request: web.Request) -> web.Response:
-    trouble = await request.app[SERVICE].trouble()
-    if trouble is None:
-        return web.json_response({"status": "ok"})
-    reason = {"reason": trouble} if request.app[_GUARD].admits(request) else {}
-    return web.json_response({"status": "unavailable", **reason}, status=503)
-
-
-async def _cluster(request: web.Request) -> web.Response:
-    return web.json_response(await request.app[SERVICE].cluster())
-
-
-async def _metrics(request: web.Request) -> web.Response:
-    kind = "text/plain; version=0.0.4; charset=utf-8"
-    return web.Response(body=await request.app[SERVICE].metrics(), headers={"Content-Type": kind})
+async def _openapi(request: web.Request) -> web.Response:
+    return web.json_response(await asyncio.to_thread(openapi, ROUTES))
 
 
 @web.middleware
@@ -69,26 +64,33 @@ async def _report_failures(request: web.Request, handler: Handler) -> web.Stream
     try:
         return await handler(request)
     except Failure as failure:
-        headers = {"Retry-After": str(limits.RETRY_AFTER_S)} if failure.kind is Kind.OVERLOADED else {}
-        return web.json_response(openai.error_body(failure), status=failure.kind.status, headers=headers)
+        return _refusal(request, failure, failure.kind.status)
     except web.HTTPClientError as error:
-        hints = {404: " Clients' base URL should end in /v1.", 413: f" The limit is {limits.BODY_BYTES // 2**20} MB."}
+        hints = {404: _BASE_URLS, 413: f" The limit is {limits.BODY_BYTES // 2**20} MB."}
         message = f"{request.method} {request.path}: {error.reason}.{hints.get(error.status, '')}"
-        return web.json_response(openai.error_body(Failure(Kind.INVALID, message)), status=error.status)
+        return _refusal(request, Failure(Kind.INVALID, message), error.status)
     except Exception as error:  # noqa: BLE001
-        log_fault(f"{request.method} {request.path} failed", error)
-        unexpected = Failure(Kind.INTERNAL, "The node hit a fault of its own. Its terminal has the details.")
-        return web.json_response(openai.error_body(unexpected), status=500)
+        return _refusal(request, own_fault(f"{request.method} {request.path} failed", error), 500)
+
+
+def _refusal(request: web.Request, failure: Failure, status: int) -> web.Response:
+    if anthropic.is_client(request):
+        body = anthropic_error(failure, status)
+    else:
+        body = ollama_error(failure) if request.path.startswith("/api/") else openai_error(failure)
+    headers = {"Retry-After": str(limits.RETRY_AFTER_S)} if failure.kind is Kind.OVERLOADED else {}
+    return web.json_response(body, status=status, headers=headers)
 
 
 @web.middleware
 async def _check_caller(request: web.Request, handler: Handler) -> web.StreamResponse:
-    guard = request.app[_GUARD]
+    guard = request.app[GUARD]
     guard.check_browser(request)
     if request.method == "OPTIONS":  # a browser's preflight, which never carries the key
         asked = request.headers.get("Access-Control-Request-Headers", "")
         return web.Response(
-            status=204, headers={"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Allow-Headers": asked}
+            status=204,
+            headers={"Access-Control-Allow-Methods": "GET, POST, DELETE", "Access-Control-Allow-Headers": asked},
         )
     if request.path not in _NEEDS_NO_KEY and not guard.admits(request):
         raise Failure(
@@ -99,5 +101,5 @@ async def _check_caller(request: web.Request, handler: Handler) -> web.StreamRes
 
 
 async def _allow_listed_origin(request: web.Request, response: web.StreamResponse) -> None:
-    if (origin := request.headers.get("Origin")) and request.app[_GUARD].lists(origin):
+    if (origin := request.headers.get("Origin")) and request.app[GUARD].lists(origin):
         response.headers.update({"Access-Control-Allow-Origin": origin, "Vary": "Origin"})

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -15,11 +15,18 @@ class Body(BaseModel):
     """Unknown fields are ignored, and null means the same as absent."""
 
     model_config = ConfigDict(allow_inf_nan=False)
+    # Fields that would change the answer and are not implemented, with the values that ask for nothing.
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+    def _check_fields(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for name, harmless in cls.UNSUPPORTED.items():
+            if data.get(name) is not None and data[name] not in harmless:
+                raise Failure(Kind.INVALID, f"{name}: Not supported by this node. Leave it out.", name)
+        return {key: value for key, value in data.items() if value is not None}
 
 
 B = TypeVar("B", bound=Body)
@@ -33,7 +40,7 @@ async def read_body(request: web.Request, model: type[B]) -> B:
             raise Failure(
                 Kind.INVALID, f"The request has more than {limits.JSON_MARKS:,} commas and brackets. Shorten it."
             )
-        data = json.loads(body)
+        data = json.loads(body, parse_constant=lambda word: word)  # NaN is no JSON, and must not be sent on as such
         if _is_too_deep(data):
             raise RecursionError
         # JavaScript cuts strings through the middle of an emoji. Such halves become U+FFFD.

@@ -13,6 +13,7 @@ class Kind(StrEnum):
     NO_KEY = "invalid_api_key"
     FORBIDDEN = "forbidden"
     NOT_FOUND = "model_not_found"
+    NOT_KEPT = "previous_response_not_found"
     STALLED = "request_timeout"
     OVERLOADED = "rate_limit_exceeded"
     INTERNAL = "internal_error"
@@ -30,7 +31,7 @@ class Kind(StrEnum):
         """Clients retry a 5xx, so a fault that will not pass by itself is a 4xx."""
         passing = dict.fromkeys((Kind.BUSY, Kind.PLAN_LOST, Kind.WORKER_LOST, Kind.UNAVAILABLE), 503)
         refusals = {Kind.NO_KEY: 401, Kind.FORBIDDEN: 403, Kind.NOT_FOUND: 404, Kind.STALLED: 408, Kind.OVERLOADED: 429}
-        return {**refusals, Kind.INTERNAL: 500, **passing}.get(self, 400)
+        return {**refusals, Kind.NOT_KEPT: 404, Kind.INTERNAL: 500, **passing}.get(self, 400)
 
 
 class Failure(Exception):

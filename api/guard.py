@@ -52,6 +52,9 @@ class Guard:
         )
 
 
+GUARD = web.AppKey("guard", Guard)
+
+
 def _is_local(request: web.Request) -> bool:
     """A reverse proxy on this machine connects from loopback on behalf of others."""
     caller = _ip(request.remote or "")

@@ -15,7 +15,13 @@ REQUESTS = 256  # running or queued, on one node
 RETRY_AFTER_S = 5
 STALLED_S = 60.0  # to send headers, or a part of a body, or to take a part of an answer
 UPLOAD_S = 600.0  # for a whole body
-KEEP_ALIVE_S = 3.0  # between comments in a stream that has paused
+KEEP_ALIVE_S = 3.0  # between signs of life in an answer that has paused
+# Once the headers are sent, a failure can no longer have a status. They wait this long for a first event, or for all.
+STREAM_HEADERS_S = 8.0
+WHOLE_HEADERS_S = 240.0  # Node.js gives up at 300
+CHOICES = 2048  # prompts × n, or texts to embed
+TOOLS = 1024
+KEPT_RESPONSES_BYTES = 32 * 2**20
 
 
 class Connections:

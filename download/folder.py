@@ -58,15 +58,17 @@ class Folder:
     def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
         if optional and not self.has(name):
             return {}
+        if not isinstance(value := self.read_json_value(name), dict):
+            raise DamagedFileError(f"{self._file(name)} does not hold a JSON object. Download it again.")
+        return value
+
+    def read_json_value(self, name: str) -> Any:
         try:
-            value = json.loads(self.read_text(name))
+            return json.loads(self.read_text(name))
         except (ValueError, RecursionError) as error:
             raise DamagedFileError(
                 f"{self._file(name)} is not valid JSON ({error}). Correct it, or download it again."
             ) from error
-        if not isinstance(value, dict):
-            raise DamagedFileError(f"{self._file(name)} does not hold a JSON object. Download it again.")
-        return value
 
     def stamp(self) -> frozenset[tuple[str, int, int]]:
         """A value that changes when any file does."""

@@ -9,8 +9,20 @@ class ModelError(InferenceError):
     """The model's files are inconsistent, or describe arithmetic that is not implemented."""
 
 
+class EncoderError(ModelError):
+    """A language model was wanted, and this one makes embeddings."""
+
+
 class PromptError(InferenceError):
-    """The model's template cannot make a prompt of these messages."""
+    """The model cannot be given this request: its template rejects the messages, or a schema cannot be enforced."""
+
+
+class SlowTemplateError(PromptError):
+    """The template ran into its time limit, so another try would too."""
+
+
+class TooLongError(PromptError):
+    """A text has more tokens than the model can read."""
 
 
 class StepError(InferenceError):

@@ -10,30 +10,42 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from inference.constraints import Constraints
 from inference.errors import StepError
-from inference.request import Draw, Sampling
+from inference.request import Draw, Finish, Odds, Sampling, Token
 
 _GREEDY_BELOW = 1e-5
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-def sample_rows(logits: NDArray[np.float32], draws: Sequence[Draw]) -> list[list[int]]:
-    """For each draw its next token, and one more for as long as its guesses prove to be the tokens drawn."""
+def sample_rows(logits: NDArray[np.float32], draws: Sequence[Draw], constraints: Constraints) -> list[list[Token]]:
+    """For each draw its echoes, its next token, and one more for as long as its guesses prove to be those drawn."""
     results, first = [], 0
     for draw in draws:
-        tokens = [sample(logits[first], draw)]
-        for row, guess in enumerate(draw.guesses, first + 1):
-            if guess != tokens[-1]:
+        rows, first = logits[first : first + draw.rows], first + draw.rows
+        echoes = zip(draw.echoes, rows, strict=False)
+        tokens = [Token(token, odds=_odds(row, token, draw.alternatives), echo=True) for token, row in echoes]
+        for row, guess in zip(rows[len(tokens) :], (*draw.guesses, None), strict=False):
+            tokens.append(token := _next_token(row, draw, constraints))
+            if token.finish or token.id != guess or token.id in draw.end_tokens:
                 break
-            tokens.append(sample(logits[row], replace(draw, tokens=(*draw.tokens, *tokens))))
+            draw = replace(draw, tokens=(*draw.tokens, token.id))
         results.append(tokens)
-        first += 1 + len(draw.guesses)
     return results
 
 
-def sample(logits: NDArray[np.float32], draw: Draw) -> int:
-    if not np.isfinite(logits.max()):
-        raise StepError("The model's output is not a number. Its weights may be damaged; try it with :f32.")
-    scores, settings = _penalise(logits, draw), draw.sampling
+def _next_token(logits: NDArray[np.float32], draw: Draw, constraints: Constraints) -> Token:
+    allowed = constraints.allowed(draw, len(logits)) if draw.grammar else None
+    if allowed is not None and not allowed.any():
+        return Token(0, Finish.STUCK)
+    token = sample(logits, draw, allowed)
+    return Token(token, odds=_odds(logits, token, draw.alternatives))
+
+
+def sample(logits: NDArray[np.float32], draw: Draw, allowed: NDArray[np.bool_] | None = None) -> int:
+    scores, settings = _adjust(_checked(logits), draw), draw.sampling
+    if allowed is not None:
+        scores = np.where(allowed, scores, np.float32(-np.inf))
     if settings.temperature < _GREEDY_BELOW:
         return int(scores.argmax())
     weights = np.exp((scores - scores.max()) / settings.temperature)
@@ -43,9 +55,26 @@ def sample(logits: NDArray[np.float32], draw: Draw) -> int:
     return int(candidates[np.searchsorted(totals, chance * totals[-1], side="right")])
 
 
-def _penalise(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
+def _checked(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    if not np.isfinite(logits.max()):
+        raise StepError("The model's output is not a number. Its weights may be damaged; try it with :f32.")
+    return logits
+
+
+def _odds(logits: NDArray[np.float32], token: int, alternatives: int | None) -> Odds | None:
+    if alternatives is None:
+        return None
+    shifted, count = logits - _checked(logits).max(), min(alternatives, len(logits))
+    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), _LEAST_LOGPROB)
+    best = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
+    best.sort(key=lambda other: (-logprobs[other], other))
+    return Odds(float(logprobs[token]), tuple((other, float(logprobs[other])) for other in best))
+
+
+def _adjust(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
     settings = draw.sampling
-    if (settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty) == (1, 0, 0):
+    penalties = (settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty)
+    if penalties == (1, 0, 0) and not settings.logit_bias:
         return logits
     scores = logits.copy()
     if settings.repetition_penalty != 1:
@@ -55,6 +84,8 @@ def _penalise(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
     if settings.presence_penalty or settings.frequency_penalty:
         said, times = np.unique(np.array(draw.tokens[draw.prompt_length :], np.int64), return_counts=True)
         scores[said] -= settings.presence_penalty + settings.frequency_penalty * times
+    for token, bias in settings.logit_bias:
+        scores[token] += bias
     return scores
 
 

@@ -4,6 +4,7 @@ Several steps may be on their way at once. Every stage runs steps in the order o
 is given back can be handed out again at once: its new owner writes only after the old one has read.
 """
 
+from dataclasses import replace
 from itertools import count
 
 from inference.pages import PagePool
@@ -62,56 +63,54 @@ class Scheduler:
         prompts = [sequence for sequence in ready if not sequence.streaming]
         spare_outputs = min(self._step_sequences, self._step_tokens) - len(batch) - len(prompts)
         guesses = self._guesser.guess(batch, spare_outputs) if self._guesser else {}
-        segments = [sequence.send(step_id, 1, guesses.get(sequence.id, ())) for sequence in batch]
+        parts = [sequence.send(step_id, 1, guesses.get(sequence.id, ())) for sequence in batch]
+        spare_outputs -= sum(map(len, guesses.values()))
 
         # Short chunks let streams run between them, and fill a ring sooner.
         budget = self._step_tokens // (4 if streams else 2 if self._stages > 1 else 1)
-        budget = min(budget, self._step_tokens - sum(len(segment.tokens) for segment in segments))
+        budget = min(budget, self._step_tokens - sum(len(segment.tokens) for segment, _ in parts))
         if step_id % 2:  # the oldest and the shortest take turns, so that a short prompt passes a long one
             prompts.sort(key=lambda sequence: sequence.unsent)
         for sequence in prompts:
             if budget > 0:
-                segments.append(sequence.send(step_id, min(budget, sequence.unsent)))
-                budget -= len(segments[-1].tokens)
+                most = sequence.first_output + 1 + max(spare_outputs, 0) - sequence.sent
+                segment, draw = sequence.send(step_id, min(budget, sequence.unsent, most))
+                parts.append((segment, draw))
+                budget, spare_outputs = budget - len(segment.tokens), spare_outputs - max(segment.outputs - 1, 0)
+        return Step(step_id, tuple(segment for segment, _ in parts)), [draw for _, draw in parts if draw]
 
-        draws = []
-        for segment in (segment for segment in segments if segment.outputs):
-            sequence, guessed = self._sequences[segment.sequence], segment.tokens[1:] if segment.outputs > 1 else ()
-            draws.append(
-                Draw(tuple(sequence.tokens), sequence.request.prompt_length, sequence.request.sampling, guessed)
-            )
-        return Step(step_id, tuple(segments)), draws
-
-    def complete(self, step: Step, drawn: list[list[int]]) -> dict[int, list[Token]]:
+    def complete(self, step: Step, drawn: list[list[Token]]) -> dict[int, list[Token]]:
         """Take the tokens of each of a step's draws, and return them by sequence. A finished sequence is removed."""
         results, answers = {}, iter(drawn)
         for segment in step.segments:
-            token_ids = next(answers) if segment.outputs else []
+            offered = next(answers) if segment.outputs else []
             if (sequence := self._sequences.get(segment.sequence)) is None:  # its client left meanwhile
                 continue
             tokens: list[Token] = []
-            for token_id in token_ids:
-                tokens.append(self._append(sequence, token_id))
+            for token in offered:
+                tokens.append(token if token.echo else self._append(sequence, token))
                 if tokens[-1].finish:
                     break
             sequence.computed(step.id, segment.end - segment.outputs + len(tokens))
             if tokens:
-                results[sequence.id], sequence.awaiting_token = tokens, False
+                results[sequence.id] = tokens
+            if tokens and not tokens[-1].echo:
+                sequence.awaiting_token = False
                 if self._guesser:
-                    self._guesser.checked(sequence, segment.outputs - 1, len(token_ids) - 1)
+                    self._guesser.checked(sequence, segment.outputs - 1, len(offered) - 1)
                 if tokens[-1].finish:
                     self.remove(sequence.id)
         return results
 
-    def _append(self, sequence: Sequence, token_id: int) -> Token:
-        sequence.tokens.append(token_id)
+    def _append(self, sequence: Sequence, token: Token) -> Token:
+        sequence.tokens.append(token.id)
         finish = None
-        if token_id in sequence.request.end_tokens:
+        if token.id in sequence.request.end_tokens:
             finish = Finish.STOP
         elif len(sequence.tokens) >= sequence.request.max_length:
             finish = Finish.LENGTH
         first = len(sequence.tokens) == len(sequence.request.tokens) + 1
-        return Token(token_id, finish, sequence.cached if first else 0)
+        return replace(token, finish=token.finish or finish, cached=sequence.cached if first else 0)
 
     def _streams(self) -> int:
         return sum(sequence.streaming for sequence in self._sequences.values())

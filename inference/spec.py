@@ -49,5 +49,24 @@ class ModelSpec:
         return repr({**vars(self), "rope": rope})
 
 
+@dataclass(frozen=True)
+class Dense:
+    file: str
+    tanh: bool
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    family: str
+    max_tokens: int
+    prefix: str  # which goes before every text
+    lower_case: bool
+    poolings: tuple[str, ...]
+    dense: tuple[Dense, ...]
+    normalise: bool
+    dimensions: int
+    weight_bytes: int
+
+
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple

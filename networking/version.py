@@ -1,6 +1,6 @@
 """The version of the protocol in proto/."""
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 
 
 def mismatch(theirs: int | str) -> str:

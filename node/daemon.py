@@ -6,7 +6,7 @@ import random
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 
 from aiohttp import web
 
@@ -20,7 +20,12 @@ from node.cluster.leaving import hand_over
 from node.cluster.placement import Placement
 from node.cluster.values import Node, Wishes
 from node.control import make_control_app
-from node.gateway import Gateway
+from node.gateway.admission import Admission
+from node.gateway.encoders import Encoders
+from node.gateway.gateway import Gateway
+from node.gateway.models import Models
+from node.gateway.preload import Preloader
+from node.gateway.shelf import Shelf
 from node.lifeline import when_parent_ends
 from node.listening import Listener
 from node.models.catalog import Catalog
@@ -28,7 +33,6 @@ from node.models.drafts import Drafts
 from node.models.files import Files
 from node.models.holdings import Holdings
 from node.models.options import ModelOptions
-from node.preload import Preloader
 from node.presence import Presence
 from node.resources import allow_many_open_files, default_threads, disk_cache_bytes, offered_bytes, probe_memory
 from node.settings import Settings
@@ -78,9 +82,12 @@ async def _run(settings: Settings, asked_to_stop: asyncio.Event, stop: Callable[
         directory = NetworkDirectory(own, ProcessWorkshop(holdings, threads, disk_cache_bytes(settings.disk_cache)))
         wishes = Wishes(settings.context, settings.spread, speculate=settings.models.draft != "off")
         placement = Placement(directory, wishes, random.Random())
-        preloader = Preloader(models, directory, catalog, drafts, placement)
+        encoders = await stack.enter_async_context(aclosing(Encoders(threads)))
+        by_name = Models(directory, catalog, drafts, placement, encoders)
+        preloader = Preloader(models, directory, drafts, by_name)
         keeper = Keeper(directory, placement, pinned=set(map(str, models.preload)))
-        gateway = Gateway(directory, catalog, drafts, placement, preloader, keeper)
+        shelf = Shelf(by_name, preloader, models.aliases, settings.context)
+        gateway = Gateway(directory, by_name, shelf, preloader, keeper)
         presence = Presence(settings, scope, state, slot.peers_file, directory)
         # A port that the user chose is bound before a default could move onto it.
         listener = Listener(scope, settings.api_port) if settings.api_port and not settings.no_api else None
@@ -112,21 +119,21 @@ async def _run(settings: Settings, asked_to_stop: asyncio.Event, stop: Callable[
         await asked_to_stop.wait()
         for task in loading:
             task.cancel()
-        await _hand_over(directory, gateway)
+        await _hand_over(directory, gateway.admission)
         stop()
         await asyncio.Future()
 
 
-async def _hand_over(directory: NetworkDirectory, gateway: Gateway) -> None:
-    gateway.refuse_new_requests()
-    work = asyncio.gather(hand_over(directory.host, directory), gateway.idle.wait())
+async def _hand_over(directory: NetworkDirectory, admission: Admission) -> None:
+    admission.refuse_new_requests()
+    work = asyncio.gather(hand_over(directory.host, directory), admission.idle.wait())
     try:
         if not (await asyncio.wait([work], timeout=1))[0]:
             log.info("Letting running answers finish, for up to %d s. Ctrl-C again stops at once.", _HANDING_OVER_S)
             await asyncio.wait([work], timeout=_HANDING_OVER_S - 1)
-            gateway.end_running_requests()
+            admission.end_running_requests()
             with suppress(TimeoutError):
-                await asyncio.wait_for(gateway.idle.wait(), 1)
+                await asyncio.wait_for(admission.idle.wait(), 1)
     finally:
         work.cancel()
         await asyncio.gather(work, return_exceptions=True)

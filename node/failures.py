@@ -1,9 +1,12 @@
 """The one place where each package's errors become the kinds that users see."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from api.errors import Failure, Kind
 from api.faults import log_fault
 from download.errors import BadNameError, DamagedFileError, NotFoundError, TransferError
-from inference.errors import InferenceError, ModelError, PromptError
+from inference.errors import InferenceError, ModelError, PromptError, TooLongError
 from networking.errors import NetworkError
 
 _KINDS: dict[type[Exception], Kind] = {
@@ -12,6 +15,7 @@ _KINDS: dict[type[Exception], Kind] = {
     DamagedFileError: Kind.UNRUNNABLE,
     TransferError: Kind.UNAVAILABLE,
     ModelError: Kind.UNRUNNABLE,
+    TooLongError: Kind.TOO_LONG,
     PromptError: Kind.INVALID,
     InferenceError: Kind.INTERNAL,
     NetworkError: Kind.INVALID,
@@ -30,3 +34,15 @@ def as_failure(error: BaseException) -> Failure:
             return Failure(kind, str(error))
     log_fault("Unexpected error", error)
     return Failure(Kind.INTERNAL, f"Unexpected {type(error).__name__}. The node's terminal has the details.")
+
+
+@contextmanager
+def as_failures() -> Iterator[None]:
+    try:
+        yield
+    except Failure:
+        raise
+    except ExceptionGroup as errors:
+        raise as_failure(errors) from errors
+    except EXPECTED as error:
+        raise as_failure(error) from error

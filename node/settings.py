@@ -17,6 +17,7 @@ class ModelSettings:
     chat_template: Path | None = None
     offline: bool = False
     draft: str = "auto"  # or "off", or a model
+    aliases: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The OpenAI dialect."""
+"""OpenAI's chat completions, plain completions, embeddings and model list."""

@@ -1,75 +1,88 @@
-"""/v1/chat/completions, /v1/completions and /v1/models."""
-
-import json
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+import base64
+from typing import Annotated, Any, Literal
 
 from aiohttp import web
+from pydantic import BeforeValidator, Field
 
-from api.body import read_body
+from api.anthropic import routes as anthropic
+from api.delivery import deliver
 from api.errors import Failure, Kind
-from api.openai.replies import ChatReply, Json, Reply
-from api.openai.requests import ChatBody, CompletionBody
-from api.service import SERVICE, Event, Finished, Started, Text
-from api.streams import event_stream
+from api.fields import Named, Texts
+from api.openai.chat import ChatBody, ChatReply
+from api.openai.choices import choices_of
+from api.openai.completions import CompletionBody, CompletionReply
+from api.routing import Routes
+from api.service import SERVICE, Card
+from api.vectors import shortened
+from inference.text.chat import Json
 
-ROUTES = web.RouteTableDef()
-
-
-def error_body(failure: Failure) -> Json:
-    category = "invalid_request_error" if failure.kind.status < 500 else "server_error"
-    return {"error": {"message": failure.message, "type": category, "param": failure.param, "code": failure.kind}}
-
-
-@ROUTES.post("/v1/chat/completions")
-async def chat_completions(request: web.Request) -> web.StreamResponse:
-    return await _answer(request, await read_body(request, ChatBody), ChatReply)
+route = Routes("OpenAI")
 
 
-@ROUTES.post("/v1/completions")
-async def completions(request: web.Request) -> web.StreamResponse:
-    return await _answer(request, await read_body(request, CompletionBody), Reply)
+def _not_tokens(value: Any) -> Any:
+    if isinstance(value, list) and any(isinstance(item, int | list) for item in value):
+        raise ValueError(
+            "Token ids of OpenAI's vocabulary mean nothing to this model. Send text; "
+            "in LangChain, set check_embedding_ctx_length=False"
+        )
+    if value == []:
+        raise ValueError("Give at least one text")
+    return value
 
 
-@ROUTES.get("/v1/models")
+class EmbeddingsBody(Named):
+    input: Annotated[Texts, BeforeValidator(_not_tokens)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+
+
+@route("POST", "/v1/chat/completions")
+async def chat_completions(request: web.Request, body: ChatBody) -> web.StreamResponse:
+    """Answer a conversation."""
+    asked = body.to_requests()
+    return await deliver(request, choices_of(request.app[SERVICE], asked), ChatReply(body, asked), body.stream)
+
+
+@route("POST", "/v1/completions")
+async def completions(request: web.Request, body: CompletionBody) -> web.StreamResponse:
+    """Continue or score prompts."""
+    asked = body.to_requests()
+    return await deliver(request, choices_of(request.app[SERVICE], asked), CompletionReply(body, asked), body.stream)
+
+
+@route("POST", "/v1/embeddings")
+async def embeddings(request: web.Request, body: EmbeddingsBody) -> web.Response:
+    """Embed texts."""
+    result = await request.app[SERVICE].embed(body.model_name, body.input, truncate=False)
+    rows, as_floats = shortened(result.vectors, body.dimensions), body.encoding_format == "float"
+    vectors = (row.tolist() if as_floats else base64.b64encode(row.astype("<f4").tobytes()).decode() for row in rows)
+    data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
+    usage = {"prompt_tokens": result.tokens, "total_tokens": result.tokens}
+    return web.json_response({"object": "list", "model": result.model, "data": data, "usage": usage})
+
+
+@route("GET", "/v1/models")
 async def models(request: web.Request) -> web.Response:
-    return web.json_response({"object": "list", "data": [_card(name) for name in await request.app[SERVICE].models()]})
+    """List the models; in Anthropic's shape for its clients."""
+    cards = await request.app[SERVICE].models()
+    if anthropic.is_client(request):
+        return web.json_response(anthropic.model_list(cards))
+    return web.json_response({"object": "list", "data": list(map(_entry, cards))})
 
 
-@ROUTES.get("/v1/models/{name:.+}")
+@route("GET", "/v1/models/{name:.+}")
 async def model(request: web.Request) -> web.Response:
-    name = request.match_info["name"]
-    if not {name, name.partition(":")[0]} & set(await request.app[SERVICE].models()):
-        raise Failure(Kind.NOT_FOUND, f"{name!r} is neither loaded nor on this node. /v1/models lists those that are.")
-    return web.json_response(_card(name))
+    """Describe one model."""
+    name, service = request.match_info["name"], request.app[SERVICE]
+    try:
+        card = next((card for card in await service.models() if card.name == name), None) or await service.describe(
+            name
+        )
+    except Failure as failure:
+        raise Failure(Kind.NOT_FOUND, failure.message) if failure.kind.status == 400 else failure from None
+    return web.json_response(anthropic.model_entry(card) if anthropic.is_client(request) else _entry(card))
 
 
-def _card(name: str) -> Json:
-    return {"id": name, "object": "model", "created": 0, "owned_by": "hearth"}
-
-
-async def _answer(request: web.Request, body: ChatBody | CompletionBody, shape: type[Reply]) -> web.StreamResponse:
-    async with aclosing(request.app[SERVICE].generate(body.to_request())) as events:
-        started = await anext(events)
-        assert isinstance(started, Started)
-        reply = shape(started)
-        if body.stream:
-            return await _stream(request, events, reply, body.stream_options.include_usage)
-        *pieces, finished = [event async for event in events]
-        assert isinstance(finished, Finished)
-        return web.json_response(reply.whole("".join(p.text for p in pieces if isinstance(p, Text)), finished))
-
-
-async def _stream(request: web.Request, events: AsyncIterator[Event], reply: Reply, usage: bool) -> web.StreamResponse:
-    async with event_stream(request, response := web.StreamResponse()) as send:
-        await send(*map(json.dumps, reply.first_chunks()))
-        try:
-            async for event in events:
-                if isinstance(event, Text):
-                    await send(json.dumps(reply.text_chunk(event.text)))
-                elif isinstance(event, Finished):
-                    await send(*map(json.dumps, reply.last_chunks(event, usage)))
-        except Failure as failure:  # a stream that merely ended would look like success
-            await send(json.dumps(error_body(failure)))
-        await send("[DONE]")
-    return response
+def _entry(card: Card) -> Json:
+    facts = {"context_length": card.context or None, "embedding": card.embeds}
+    return {"id": card.name, "object": "model", "created": int(card.modified_at), "owned_by": "hearth", **facts}

@@ -60,7 +60,7 @@ async function refresh() {
 
 async function listModels() {
   const { data } = await get("/v1/models").catch(() => ({ data: [] })); // refresh() shows what is wrong
-  $("models").replaceChildren(...data.map((model) => new Option(model.id)));
+  $("models").replaceChildren(...data.filter((model) => !model.embedding).map((model) => new Option(model.id)));
 }
 
 $("composer").addEventListener("submit", (event) => {

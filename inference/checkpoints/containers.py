@@ -23,7 +23,7 @@ def find_contents(folder: Folder, files: Iterable[str], allow_missing_shards: bo
     incomplete = None
     for file in files:
         if folder.has(file):
-            return Contents(_container(file), _read(folder, file), {})
+            return Contents(_container(file), read_tensors(folder, file), {})
         if folder.has(index := f"{file}.index.json"):
             weight_map = folder.read_json(index).get("weight_map")
             if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
@@ -41,7 +41,7 @@ def find_contents(folder: Folder, files: Iterable[str], allow_missing_shards: bo
             tensors: dict[str, StoredTensor] = {}
             for shard in shards:
                 if shard not in lacking:
-                    tensors |= _read(folder, shard)
+                    tensors |= read_tensors(folder, shard)
             absent = {name: lacking[shard] for name, shard in weight_map.items() if shard in lacking}
             return Contents(_container(file), tensors, absent)
     if incomplete:
@@ -77,5 +77,5 @@ def _container(file: str) -> str:
     return "PyTorch .bin" if file.endswith(".bin") else "safetensors"
 
 
-def _read(folder: Folder, file: str) -> dict[str, StoredTensor]:
+def read_tensors(folder: Folder, file: str) -> dict[str, StoredTensor]:
     return pickled.read_tensors(folder, file) if file.endswith(".bin") else safetensors.read_tensors(folder, file)

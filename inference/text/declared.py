@@ -40,23 +40,22 @@ def read_declared(folder: Folder) -> Declared:
     )
 
 
-def find_template(folder: Folder) -> tuple[str, str] | None:
+def find_template(folder: Folder, name: str = "default") -> tuple[str, str] | None:
     """The chat template's file and its source. Files of their own come first, as in `transformers`."""
-    for file in ("chat_template.jinja", "additional_chat_templates/default.jinja"):
+    for file in [*["chat_template.jinja"] * (name == "default"), f"additional_chat_templates/{name}.jinja"]:
         if folder.has(file) and (text := folder.read_text(file)).strip():
             return file, text
     for file in ("tokenizer_config.json", "chat_template.json"):
-        if source := template_in(folder.read_json(file, optional=True)):
+        if source := template_in(folder.read_json(file, optional=True), name):
             return file, source
     return None
 
 
-def template_in(settings: dict[str, Any]) -> str | None:
+def template_in(settings: dict[str, Any], name: str = "default") -> str | None:
     source = settings.get("chat_template")
     if isinstance(source, list):
         source = {str(entry.get("name")): entry.get("template") for entry in source if isinstance(entry, dict)}
-    if isinstance(source, dict):
-        source = source.get("default")
+    source = (source if isinstance(source, dict) else {"default": source}).get(name)
     return source if isinstance(source, str) and source.strip() else None
 
 

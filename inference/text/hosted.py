@@ -101,6 +101,9 @@ class HostedVocabulary:
         text: str = self._call(ModelError, "decode", [int(token) for token in ids])
         return text
 
+    def pieces(self) -> list[bytes]:
+        return list(map(bytes.fromhex, self._call(ModelError, "pieces", timeout_s=START_TIMEOUT_S)))
+
     def _start(self) -> Any:
         self._child = _Child(self._name)
         reply = self._child.ask(self._opening, START_TIMEOUT_S)
@@ -109,11 +112,11 @@ class HostedVocabulary:
             raise ModelError(f"The tokenizer of {self._name} ({self.description}) {reply['error']}")
         return reply["value"]
 
-    def _call(self, failure: type[Exception], method: str, *arguments: object) -> Any:
+    def _call(self, failure: type[Exception], method: str, *arguments: object, timeout_s: float = 0) -> Any:
         with self._lock:
             if not self._child.alive:
                 self._start()
-            reply = self._child.ask({"method": method, "arguments": arguments}, CALL_TIMEOUT_S)
+            reply = self._child.ask({"method": method, "arguments": arguments}, timeout_s or CALL_TIMEOUT_S)
         if "error" in reply:
             raise failure(f"The tokenizer of {self._name} ({self.description}) {reply['error']}")
         return reply["value"]

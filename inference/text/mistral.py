@@ -1,5 +1,6 @@
 """Mistral's own tokenizers, through mistral-common. They have no template: that library builds their prompts."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,8 +12,8 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from download.folder import Folder
 from inference.errors import ModelError, PromptError
-from inference.text.template import Message
-from inference.text.vocabulary import BREAK
+from inference.text.chat import Json
+from inference.text.vocabulary import BREAK, piece_of
 
 _CONTROLS_LIE_BELOW = 2048
 _REFUSALS = (MistralCommonException, ValueError, AssertionError)  # the library checks its input in all three ways
@@ -66,15 +67,27 @@ class MistralVocabulary:
         text: str = self._inner.decode(spoken, special_token_policy=SpecialTokenPolicy.IGNORE)
         return text
 
-    def write_chat(self, messages: Sequence[Message]) -> list[int]:
-        """The library takes a tool's result only after its call, which a Message lacks; so the user relays it."""
-        turns: list[Any] = [
-            {"role": "user" if message.role == "tool" else message.role, "content": message.content.replace(BREAK, "")}
-            for message in messages
-            if message.content or message.role != "assistant"
+    def pieces(self) -> list[bytes]:
+        inner = self._inner
+        if hasattr(inner, "id_to_byte_piece"):  # Tekken
+            return [
+                b"" if token in self._silent else inner.id_to_byte_piece(token, SpecialTokenPolicy.IGNORE)
+                for token in range(self._size)
+            ]
+        before = self.encode("a", False)
+        return [piece_of(self.decode([*before, token])[1:], inner.id_to_piece(token)) for token in range(self._size)]
+
+    def write_chat(self, turns: Sequence[Json], tools: Sequence[Json] | None, options: Mapping[str, Any]) -> list[int]:
+        """The library keeps users' text from becoming control tokens by itself, and refuses an empty turn."""
+        messages, offered = json.loads(json.dumps([turns, tools], ensure_ascii=False).replace(BREAK, ""))
+        messages = [
+            {key: value for key, value in turn.items() if not key.startswith("reasoning")}
+            for turn in messages
+            if turn["content"] or turn["role"] != "assistant" or "tool_calls" in turn
         ]
         try:
-            ids: list[int] = self._chat.encode_chat_completion(ChatCompletionRequest(messages=turns)).tokens
+            request: Any = ChatCompletionRequest(messages=messages, tools=offered)
+            ids: list[int] = self._chat.encode_chat_completion(request).tokens
         except _REFUSALS as error:
             raise PromptError(f"The model's chat format rejects these messages: {error}") from error
         return ids

@@ -8,9 +8,10 @@ from inference.errors import ModelError
 from inference.text.declared import find_template, read_declared, template_in
 from inference.text.hosted import HostedVocabulary
 from inference.text.own_code import STOCK_FILES, OwnClass, fetch_code, fetch_vocabulary_files, find_own_class
+from inference.text.prompts import ChatFormat
 from inference.text.standard import StandardVocabulary
 from inference.text.template import ChatTemplate
-from inference.text.tokenizer import ChatFormat, Tokenizer
+from inference.text.tokenizer import Tokenizer
 from inference.text.vocabulary import Vocabulary
 
 _OVERRIDE = "--chat-template"
@@ -33,7 +34,8 @@ def open_tokenizer(
     So does `adapters_template`, an origin and a source, unless there is a `template`.
     """
     declared = read_declared(folder)
-    found = find_template(folder)  # even if overridden: a download must be whole for the next start too
+    # Even if overridden: a download must be whole for the next start too.
+    found, for_tools = find_template(folder), find_template(folder, "tool_use")
     override = adapters_template if template is None else (_OVERRIDE, template)
 
     vocabulary: Vocabulary
@@ -47,7 +49,7 @@ def open_tokenizer(
 
         vocabulary = mistral = MistralVocabulary(folder, file)
         if override is None:
-            return Tokenizer(mistral, declared, ChatFormat(file, mistral.write_chat))
+            return Tokenizer(mistral, declared, ChatFormat(file, mistral.write_chat, " ".join(mistral.controls)))
     elif file := _stock_file(folder):
         vocabulary = _open_stock(folder, name, file)
     else:
@@ -56,11 +58,11 @@ def open_tokenizer(
             f"Download {name} again, or copy its tokenizer's files there."
         )
 
-    if (found := override or found) is None:
-        return Tokenizer(vocabulary, declared, None)
-    origin, source = found
-    compiled = ChatTemplate(source, {**vocabulary.named, **declared.named}, origin)
-    return Tokenizer(vocabulary, declared, ChatFormat(origin, compiled.render))
+    def compiled(origin: str, source: str) -> ChatFormat:
+        return ChatFormat(origin, ChatTemplate(source, {**vocabulary.named, **declared.named}, origin).render, source)
+
+    found, for_tools = (override, None) if override else (found, for_tools)
+    return Tokenizer(vocabulary, declared, *(compiled(*one) if one else None for one in (found, for_tools)))
 
 
 def has_tokenizer(folder: Folder) -> bool:

@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
 from inference.errors import ModelError
-from inference.text.vocabulary import BREAK
+from inference.text.vocabulary import BREAK, piece_of
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -60,3 +60,9 @@ class StandardVocabulary:
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._inner.decode(list(ids), skip_special_tokens=True)
         return text
+
+    def pieces(self) -> list[bytes]:
+        """Each is decoded after another, or it would lose its leading space."""
+        inner, before = self._inner, self.encode("a", False)[-1:]
+        skipped, ids = len(self.decode(before)), range(max(inner.get_vocab().values()) + 1)
+        return [piece_of(self.decode([*before, token])[skipped:], inner.id_to_token(token) or "") for token in ids]

@@ -25,6 +25,11 @@ class Detokenizer:
         self._given, self._pending = self._pending, []
         return text
 
+    def interrupt(self) -> str:
+        """Give up what is held back: a control token has come between."""
+        text, self._given, self._pending = self.flush(), self._pending or self._given, []
+        return text
+
     def flush(self) -> str:
         """The text of the tokens that are held back."""
         return self._decode(self._given + self._pending)[len(self._decode(self._given)) :]
@@ -36,7 +41,7 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
-        self.stopped = False
+        self.stopped = ""  # by this string
 
     def push(self, piece: str) -> str:
         if self.stopped:
@@ -44,8 +49,9 @@ class StopFilter:
         text = self._held + piece
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
-            self._held, self.stopped = "", True
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self._held, self.stopped = "", text[start:end]
+            return text[:start]
         may_begin = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
         safe = next(may_begin, len(text))
         self._held = text[safe:]
@@ -53,4 +59,5 @@ class StopFilter:
 
     def flush(self) -> str:
         """What might have begun a stop string, and did not."""
-        return self._held
+        held, self._held = self._held, ""
+        return held

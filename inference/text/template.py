@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import datetime
 from types import FrameType
 from typing import Any, NoReturn
@@ -16,16 +15,11 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from inference.errors import ModelError, PromptError
+from inference.errors import ModelError, PromptError, SlowTemplateError
+from inference.text.chat import Json
 
 RENDER_S = 5
 _LARGEST_PRODUCT = 10**8
-
-
-@dataclass(frozen=True)
-class Message:
-    role: str
-    content: str
 
 
 class _GenerationTag(Extension):
@@ -54,7 +48,7 @@ def _time_limit() -> Iterator[None]:
 
     def check(frame: FrameType, event: str, argument: object) -> Any:
         if time.thread_time() > deadline:
-            raise PromptError(
+            raise SlowTemplateError(
                 f"The model's chat template took more than {RENDER_S} s on these messages. "
                 "Send fewer, or give the node another with --chat-template."
             )
@@ -94,10 +88,18 @@ class ChatTemplate:
                 "Correct it, or give another with --chat-template."
             ) from error
 
-    def render(self, messages: Sequence[Message]) -> str:
-        turns = [{"role": message.role, "content": message.content} for message in messages]
+    def render(self, turns: Sequence[Json], tools: Sequence[Json] | None, options: Mapping[str, Any]) -> str:
+        ours = {"messages": turns, "tools": tools, "add_generation_prompt": True}
         try:
             with _time_limit():
-                return self._template.render(messages=turns, add_generation_prompt=True, tools=None, documents=None)
-        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+                return self._template.render({"documents": None, **options, **ours})
+        except (
+            TemplateError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            LookupError,
+            ArithmeticError,
+            RecursionError,
+        ) as error:
             raise PromptError(f"The model's chat template rejects these messages: {error}") from error

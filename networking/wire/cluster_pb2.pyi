@@ -105,6 +105,14 @@ class PlanId(_message.Message):
     id: str
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
+class Retirement(_message.Message):
+    __slots__ = ("plan_id", "for_good")
+    PLAN_ID_FIELD_NUMBER: _ClassVar[int]
+    FOR_GOOD_FIELD_NUMBER: _ClassVar[int]
+    plan_id: str
+    for_good: bool
+    def __init__(self, plan_id: _Optional[str] = ..., for_good: _Optional[bool] = ...) -> None: ...
+
 class Retired(_message.Message):
     __slots__ = ("retired",)
     RETIRED_FIELD_NUMBER: _ClassVar[int]
@@ -156,7 +164,7 @@ class Link(_message.Message):
     def __init__(self, round_trip_s: _Optional[float] = ..., bytes_per_s: _Optional[float] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("leased_bytes", "deployments", "bytes_per_s", "links", "members", "leaving")
+    __slots__ = ("leased_bytes", "deployments", "bytes_per_s", "links", "members", "leaving", "unwanted")
     class LeasedBytesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -177,16 +185,18 @@ class Status(_message.Message):
     LINKS_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
+    UNWANTED_FIELD_NUMBER: _ClassVar[int]
     leased_bytes: _containers.ScalarMap[str, int]
     deployments: _containers.RepeatedCompositeFieldContainer[Deployment]
     bytes_per_s: float
     links: _containers.MessageMap[str, Link]
     members: _containers.RepeatedScalarFieldContainer[str]
     leaving: bool
-    def __init__(self, leased_bytes: _Optional[_Mapping[str, int]] = ..., deployments: _Optional[_Iterable[_Union[Deployment, _Mapping]]] = ..., bytes_per_s: _Optional[float] = ..., links: _Optional[_Mapping[str, Link]] = ..., members: _Optional[_Iterable[str]] = ..., leaving: _Optional[bool] = ...) -> None: ...
+    unwanted: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, leased_bytes: _Optional[_Mapping[str, int]] = ..., deployments: _Optional[_Iterable[_Union[Deployment, _Mapping]]] = ..., bytes_per_s: _Optional[float] = ..., links: _Optional[_Mapping[str, Link]] = ..., members: _Optional[_Iterable[str]] = ..., leaving: _Optional[bool] = ..., unwanted: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("seed", "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+    __slots__ = ("seed", "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias")
     SEED_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -195,6 +205,7 @@ class Sampling(_message.Message):
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
     seed: int
     temperature: float
     top_k: int
@@ -203,10 +214,37 @@ class Sampling(_message.Message):
     presence_penalty: float
     frequency_penalty: float
     repetition_penalty: float
-    def __init__(self, seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ...) -> None: ...
+    logit_bias: _containers.RepeatedCompositeFieldContainer[TokenValue]
+    def __init__(self, seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Iterable[_Union[TokenValue, _Mapping]]] = ...) -> None: ...
+
+class TokenValue(_message.Message):
+    __slots__ = ("token", "value")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    token: int
+    value: float
+    def __init__(self, token: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+
+class Lexicon(_message.Message):
+    __slots__ = ("plan_id", "id", "pieces")
+    PLAN_ID_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    plan_id: str
+    id: str
+    pieces: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, plan_id: _Optional[str] = ..., id: _Optional[str] = ..., pieces: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Grammar(_message.Message):
+    __slots__ = ("source", "lexicon_id")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    LEXICON_ID_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    lexicon_id: str
+    def __init__(self, source: _Optional[str] = ..., lexicon_id: _Optional[str] = ...) -> None: ...
 
 class TokenRequest(_message.Message):
-    __slots__ = ("plan_id", "tokens", "prompt_length", "max_length", "end_tokens", "sampling", "adapter")
+    __slots__ = ("plan_id", "tokens", "prompt_length", "max_length", "end_tokens", "sampling", "adapter", "grammar", "alternatives", "echo_from")
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -214,6 +252,9 @@ class TokenRequest(_message.Message):
     END_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    ALTERNATIVES_FIELD_NUMBER: _ClassVar[int]
+    ECHO_FROM_FIELD_NUMBER: _ClassVar[int]
     plan_id: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
@@ -221,17 +262,32 @@ class TokenRequest(_message.Message):
     end_tokens: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
     adapter: str
-    def __init__(self, plan_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
+    grammar: Grammar
+    alternatives: int
+    echo_from: int
+    def __init__(self, plan_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., adapter: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., alternatives: _Optional[int] = ..., echo_from: _Optional[int] = ...) -> None: ...
+
+class Odds(_message.Message):
+    __slots__ = ("logprob", "likeliest")
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    LIKELIEST_FIELD_NUMBER: _ClassVar[int]
+    logprob: float
+    likeliest: _containers.RepeatedCompositeFieldContainer[TokenValue]
+    def __init__(self, logprob: _Optional[float] = ..., likeliest: _Optional[_Iterable[_Union[TokenValue, _Mapping]]] = ...) -> None: ...
 
 class Token(_message.Message):
-    __slots__ = ("id", "finish", "cached")
+    __slots__ = ("id", "finish", "cached", "odds", "echo")
     ID_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
+    ODDS_FIELD_NUMBER: _ClassVar[int]
+    ECHO_FIELD_NUMBER: _ClassVar[int]
     id: int
     finish: str
     cached: int
-    def __init__(self, id: _Optional[int] = ..., finish: _Optional[str] = ..., cached: _Optional[int] = ...) -> None: ...
+    odds: Odds
+    echo: bool
+    def __init__(self, id: _Optional[int] = ..., finish: _Optional[str] = ..., cached: _Optional[int] = ..., odds: _Optional[_Union[Odds, _Mapping]] = ..., echo: _Optional[bool] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data")

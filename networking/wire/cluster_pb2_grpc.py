@@ -73,8 +73,13 @@ class ClusterStub:
                 _registered_method=True)
         self.Retire = channel.unary_unary(
                 '/hearth.Cluster/Retire',
-                request_serializer=networking_dot_wire_dot_cluster__pb2.PlanId.SerializeToString,
+                request_serializer=networking_dot_wire_dot_cluster__pb2.Retirement.SerializeToString,
                 response_deserializer=networking_dot_wire_dot_cluster__pb2.Retired.FromString,
+                _registered_method=True)
+        self.Teach = channel.unary_unary(
+                '/hearth.Cluster/Teach',
+                request_serializer=networking_dot_wire_dot_cluster__pb2.Lexicon.SerializeToString,
+                response_deserializer=networking_dot_wire_dot_cluster__pb2.Nothing.FromString,
                 _registered_method=True)
         self.Generate = channel.unary_stream(
                 '/hearth.Cluster/Generate',
@@ -141,6 +146,12 @@ class ClusterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Teach(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Generate(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -193,8 +204,13 @@ def add_ClusterServicer_to_server(servicer, server):
             ),
             'Retire': grpc.unary_unary_rpc_method_handler(
                     servicer.Retire,
-                    request_deserializer=networking_dot_wire_dot_cluster__pb2.PlanId.FromString,
+                    request_deserializer=networking_dot_wire_dot_cluster__pb2.Retirement.FromString,
                     response_serializer=networking_dot_wire_dot_cluster__pb2.Retired.SerializeToString,
+            ),
+            'Teach': grpc.unary_unary_rpc_method_handler(
+                    servicer.Teach,
+                    request_deserializer=networking_dot_wire_dot_cluster__pb2.Lexicon.FromString,
+                    response_serializer=networking_dot_wire_dot_cluster__pb2.Nothing.SerializeToString,
             ),
             'Generate': grpc.unary_stream_rpc_method_handler(
                     servicer.Generate,
@@ -423,8 +439,35 @@ class Cluster:
             request,
             target,
             '/hearth.Cluster/Retire',
-            networking_dot_wire_dot_cluster__pb2.PlanId.SerializeToString,
+            networking_dot_wire_dot_cluster__pb2.Retirement.SerializeToString,
             networking_dot_wire_dot_cluster__pb2.Retired.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Teach(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hearth.Cluster/Teach',
+            networking_dot_wire_dot_cluster__pb2.Lexicon.SerializeToString,
+            networking_dot_wire_dot_cluster__pb2.Nothing.FromString,
             options,
             channel_credentials,
             insecure,

@@ -21,6 +21,7 @@ def check(
     model: options.ModelOption = None,
     models_dir: options.ModelsDirOption = None,
     lora: options.LoraOption = None,
+    alias: options.AliasOption = None,
     chat_template: options.ChatTemplateOption = None,
     trust_remote_code: options.TrustOption = None,
     offline: options.OfflineOption = False,
@@ -44,7 +45,13 @@ def check(
         nodes = client.call("/cluster")["nodes"] if client else []
         offers = {f"{node['name']} ({node['id'][:4]})": node["memory_bytes"] for node in nodes}
     settings = ModelSettings(
-        model or (), _folders(models_dir, client), lora or (), trust_remote_code or (), chat_template, offline
+        model or (),
+        _folders(models_dir, client),
+        lora or (),
+        trust_remote_code or (),
+        chat_template,
+        offline,
+        aliases=alias or (),
     )
     report: Json = {"model": name, "ok": False}
     try:

@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,6 +35,10 @@ ModelsDirOption = Annotated[
 LoraOption = Annotated[
     list[str] | None, option("--lora", "Serve an adapter under a name. Repeatable.", metavar="NAME=REPO_OR_DIR")
 ]
+AliasOption = Annotated[
+    list[str] | None,
+    option("--alias", "Serve a model under another name, which may have a *. Repeatable.", metavar="NAME=MODEL"),
+]
 ChatTemplateOption = Annotated[
     Path | None, option("--chat-template", "A Jinja template to use for every model.", metavar="FILE")
 ]
@@ -54,14 +57,8 @@ MemoryOption = Annotated[
 ]
 
 
-@contextmanager
-def as_failures() -> Iterator[None]:
-    """For commands that do the node's work in this process, and so meet every package's errors."""
-    from node.failures import EXPECTED, as_failure
+def as_failures() -> AbstractContextManager[None]:
+    """For commands that do the node's work in this process. The others should not pay for these imports."""
+    from node import failures
 
-    try:
-        yield
-    except ExceptionGroup as errors:
-        raise as_failure(errors) from errors
-    except EXPECTED as error:
-        raise as_failure(error) from error
+    return failures.as_failures()

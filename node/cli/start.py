@@ -16,6 +16,7 @@ def start(
     model: options.ModelOption = None,
     models_dir: options.ModelsDirOption = None,
     lora: options.LoraOption = None,
+    alias: options.AliasOption = None,
     chat_template: options.ChatTemplateOption = None,
     trust_remote_code: options.TrustOption = None,
     name: Annotated[str | None, option("--name", "This node's name. Default: the host name.")] = None,
@@ -87,7 +88,14 @@ def start(
         state_dir=state_dir,
         name=name,
         models=ModelSettings(
-            model or (), models_dir or (), lora or (), trust_remote_code or (), chat_template, offline, draft
+            model or (),
+            models_dir or (),
+            lora or (),
+            trust_remote_code or (),
+            chat_template,
+            offline,
+            draft,
+            alias or (),
         ),
         memory=memory,
         threads=threads,

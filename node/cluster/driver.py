@@ -1,12 +1,12 @@
 """The owner of a plan. It loads the stages, keeps their leases, and turns requests into steps and steps into tokens."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from api.errors import Failure, Kind
-from inference.request import Draw, Sampling, Token, TokenRequest
+from inference.request import Draw, Lexicon, Sampling, Token, TokenRequest
 from inference.scheduler import Scheduler
 from inference.speculation.guesser import Guesser
 from inference.step import Step, pages_for
@@ -34,6 +34,7 @@ class Driver:
         self._tally = Tally(stage_s=(0.0,) * len(self._plan.stages))
         self._listeners: dict[int, asyncio.Queue[Token | Failure]] = {}  # by sequence
         self._under_way: dict[int, asyncio.Future[Hop]] = {}  # by step
+        self._lessons: dict[str, asyncio.Task[None]] = {}  # by lexicon
         self._news, self._settled = asyncio.Event(), asyncio.Event()
         self._requests, self._last_used = 0, asyncio.get_running_loop().time()
         self.failure: Failure | None = None
@@ -50,19 +51,30 @@ class Driver:
         if self.failure is None:
             self.failure, self._last_used = failure, asyncio.get_running_loop().time()
             self._settled.set()
-            self._work.cancel()
+            for task in (self._work, *self._lessons.values()):
+                task.cancel()
             for listener in self._listeners.values():
                 listener.put_nowait(failure)
+
+    async def learn(self, lexicon: Lexicon) -> None:
+        """In a task of its own: cancelling a call to the worker would end the worker."""
+
+        async def lesson() -> None:
+            with suppress(Failure):  # the request that needs it then fails, or is replayed
+                await (await self._stage.load()).learn(lexicon)
+
+        with self._in_use():
+            await self._until_ready()
+            if lexicon.id not in self._lessons:
+                self._lessons[lexicon.id] = asyncio.create_task(lesson())
+            await asyncio.wait([self._lessons[lexicon.id]])
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[Token | None, None]:
         """A request that is already at its greatest length just waits for the model."""
         if not 0 < request.prompt_length <= len(request.tokens) <= request.max_length <= self._plan.context:
             raise Failure(Kind.INVALID, f"The request does not fit the plan's context of {self._plan.context} tokens.")
-        self._requests += 1
-        try:
-            await self._settled.wait()
-            if self.failure:
-                raise self.failure
+        with self._in_use():
+            await self._until_ready()
             yield None
             if len(request.tokens) < request.max_length:
                 sequence = self._submit(request)
@@ -72,13 +84,24 @@ class Driver:
                     yield token
                 finally:
                     self._withdraw(sequence)
-        finally:
-            self._requests -= 1
-            self._last_used = asyncio.get_running_loop().time()
 
     def take_back(self, hop: Hop) -> None:
         if (trip := self._under_way.get(hop.step.id)) and not trip.done():
             trip.set_result(hop)
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            self._last_used = asyncio.get_running_loop().time()
+
+    async def _until_ready(self) -> None:
+        await self._settled.wait()
+        if self.failure:
+            raise self.failure
 
     def _submit(self, request: TokenRequest) -> int:
         if self.failure:
@@ -160,7 +183,8 @@ class Driver:
             if hop.error:
                 raise Failure(Kind.INTERNAL, hop.error)
             back_at, drawn = now(), await worker.sample(hop.step, draws) if draws else []
-            if all(segment.start and segment.outputs == len(segment.tokens) for segment in step.segments):
+            decoding = all(segment.start and segment.outputs == len(segment.tokens) for segment in step.segments)
+            if decoding and not any(draw.echoes for draw in draws):
                 self._count(hop, drawn, back_at - sent_at, now() - back_at)
             for sequence, tokens in self._scheduler.complete(step, drawn).items():
                 for token in tokens:
@@ -175,7 +199,7 @@ class Driver:
         del self._under_way[step.id]
         self._news.set()
 
-    def _count(self, hop: Hop, drawn: list[list[int]], ring_s: float, head_s: float) -> None:
+    def _count(self, hop: Hop, drawn: list[list[Token]], ring_s: float, head_s: float) -> None:
         if self._guesser:
             self._guesser.costs.observe(hop.step.rows, ring_s + head_s)
         old, tokens = self._tally, sum(map(len, drawn))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from api.errors import Failure, Kind
-from inference.request import Token, TokenRequest
+from inference.request import Lexicon, Token, TokenRequest
 from node.cluster.crashes import Crashes
 from node.cluster.driver import Driver
 from node.cluster.peer import Directory, Workshop
@@ -13,6 +13,7 @@ from node.cluster.stage import Stage
 from node.cluster.values import Blueprint, Holding, Hop, Model, Node, Status
 
 _FAILURE_SHOWN_S = 60
+_UNWANTED_S = 10  # long enough for every keeper to see it
 
 
 class Host:
@@ -21,6 +22,7 @@ class Host:
         self._stages: dict[str, Stage] = {}  # both by plan id
         self._drivers: dict[str, Driver] = {}
         self._crashes: defaultdict[object, Crashes] = defaultdict(Crashes)  # by model key
+        self._unwanted_until: dict[str, float] = {}  # likewise
         self.leaving = False
 
     async def status(self) -> Status:
@@ -30,7 +32,9 @@ class Host:
         leases = {plan_id: stage.share.memory_bytes for plan_id, stage in self._stages.items()}
         deployments = tuple(driver.deployment() for driver in self._drivers.values())
         members = frozenset(node.id for node in self._directory.nodes())
-        return Status(leases, deployments, self._directory.speed(), members, self.leaving)
+        now = asyncio.get_running_loop().time()
+        unwanted = frozenset(model for model, until in self._unwanted_until.items() if now < until)
+        return Status(leases, deployments, self._directory.speed(), members, self.leaving, unwanted)
 
     async def inspect(self, model: Model) -> Holding:
         if model.key in self._crashes and (excuse := self._crashes[model.key].excuse):
@@ -71,17 +75,20 @@ class Host:
         if plan_id not in self._drivers:
             self._drivers[plan_id] = Driver(self._stage(plan_id), self._directory)
 
-    async def retire(self, plan_id: str) -> bool:
+    async def retire(self, plan_id: str, for_good: bool = False) -> bool:
         if driver := self._drivers.get(plan_id):
             if not driver.failure and not driver.deployment().idle:
                 return False
+            if for_good:
+                self._unwanted_until[driver.blueprint.model.key] = asyncio.get_running_loop().time() + _UNWANTED_S
             await self._dismiss(driver, f"{driver.blueprint.model.name} was unloaded.")
         return True
 
+    async def teach(self, plan_id: str, lexicon: Lexicon) -> None:
+        await self._driver(plan_id).learn(lexicon)
+
     def generate(self, plan_id: str, request: TokenRequest) -> AsyncGenerator[Token | None, None]:
-        if plan_id not in self._drivers:
-            raise Failure(Kind.PLAN_LOST, f"{self._node.name} no longer runs that plan.")
-        return self._drivers[plan_id].generate(request)
+        return self._driver(plan_id).generate(request)
 
     async def ring(self, hops: AsyncIterator[Hop]) -> None:
         async for hop in hops:
@@ -106,6 +113,11 @@ class Host:
         self._drivers.pop(driver.blueprint.plan.id, None)
         driver.stop(Failure(Kind.PLAN_LOST, why))
         await asyncio.wait([driver.task])
+
+    def _driver(self, plan_id: str) -> Driver:
+        if plan_id not in self._drivers:
+            raise Failure(Kind.PLAN_LOST, f"{self._node.name} no longer runs that plan.")
+        return self._drivers[plan_id]
 
     def _stage(self, plan_id: str) -> Stage:
         if plan_id not in self._stages:

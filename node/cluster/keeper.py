@@ -31,7 +31,7 @@ class Keeper:
 
     def __init__(self, directory: Directory, placement: Placement, pinned: Collection[str] = ()) -> None:
         """`pinned` names the models that it never gives up on."""
-        self._directory, self._placement, self._pinned = directory, placement, pinned
+        self._directory, self._placement, self.pinned = directory, placement, pinned
         self._cares: dict[object, _Care] = {}  # by model key
 
     @property
@@ -60,6 +60,8 @@ class Keeper:
                 care.failure, care.busy_since, care.loads = None, None, 0
             if not running.idle or (care.shape == survey.shape and self._placement.is_settled(model)):
                 return True
+        elif any(model.key in status.unwanted for status in survey.statuses.values()):
+            return False
         else:
             failures = [d.failure for d in deployments if d.failure and d.failure.kind.needs_new_plan]
             lost = [
@@ -69,7 +71,7 @@ class Keeper:
                 lost.append(Failure(Kind.PLAN_LOST, f"{model.name} was unloaded, and nothing took its place."))
             if not (failure := next(filter(None, [care.failure, *failures, *lost]), None)):
                 return False  # it made room for another, or cannot run at all
-            if care.loads >= _MOST_LOADS and model.name not in self._pinned:
+            if care.loads >= _MOST_LOADS and model.name not in self.pinned:
                 return False  # it may be what brings its workers down
             care.failure = failure
         if care.shape == survey.shape and now < care.next_try:

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NoReturn, Protocol
 
-from inference.request import Draw, Token, TokenRequest
+from inference.request import Draw, Lexicon, Token, TokenRequest
 from inference.step import Step
 from node.cluster.values import Blueprint, Holding, Hop, Model, Node, Speed, Status
 
@@ -31,8 +31,11 @@ class Peer(Protocol):
     async def drive(self, plan_id: str) -> None:
         """Hand the plan to its first stage, which loads the others and renews their leases from now on."""
 
-    async def retire(self, plan_id: str) -> bool:
-        """Ask a driver to unload its plan. False if requests are running."""
+    async def retire(self, plan_id: str, for_good: bool = False) -> bool:
+        """Ask a driver to unload its plan. False if requests are running. `for_good` tells keepers to let it go."""
+
+    async def teach(self, plan_id: str, lexicon: Lexicon) -> None:
+        """Give a driver what requests with a grammar need. Returns once the model is ready."""
 
     def generate(self, plan_id: str, request: TokenRequest) -> AsyncGenerator[Token | None, None]:
         """None once the model is ready and the request accepted, then its tokens. Closing it stops the work."""
@@ -57,8 +60,10 @@ class Worker(Protocol):
 
     async def forward(self, step: Step) -> Step: ...
 
-    async def sample(self, step: Step, draws: Sequence[Draw]) -> list[list[int]]:
-        """The tokens of each draw: one, and one more for each guess that was right."""
+    async def sample(self, step: Step, draws: Sequence[Draw]) -> list[list[Token]]:
+        """The tokens of each draw: its echoes, one new one, and one more for each guess that was right."""
+
+    async def learn(self, lexicon: Lexicon) -> None: ...
 
     async def draft(self, tokens: Sequence[int], count: int) -> tuple[tuple[int, ...], float]:
         """Up to `count` guesses of the draft model at what follows, and the seconds that one took."""

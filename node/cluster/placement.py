@@ -2,11 +2,12 @@
 
 import asyncio
 import random
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
 from api.errors import Failure, Kind
+from inference.request import Lexicon
 from node.cluster.decision import Adopt, Demand, Deploy, decide, with_draft
 from node.cluster.peer import Directory, Peer
 from node.cluster.survey import Survey, holdings_of
@@ -24,6 +25,7 @@ class Placement:
         self._locks: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)  # all by model key
         self._latest: dict[object, Blueprint] = {}
         self._settled_among: dict[object, set[Node]] = {}
+        self._taught: deque[tuple[str, str]] = deque(maxlen=64)  # ids of plan and lexicon
         self.wanted: dict[object, Demand] = {}  # for the keeper
 
     def is_settled(self, model: Model) -> bool:
@@ -58,6 +60,18 @@ class Placement:
                 await asyncio.sleep(_RETRY_S * (0.5 + self._rng.random()))  # so that rivals fall out of step
             self.wanted[key] = replace(demand)  # a new object, by which the keeper sees that it was asked for again
             return self._latest[key]
+
+    async def unload(self, model: Model) -> None:
+        for deployment in (await Survey.take(self._directory)).running():
+            if (blueprint := deployment.blueprint).model.key == model.key:
+                if not await self.driver_of(blueprint).retire(blueprint.plan.id, for_good=True):
+                    raise Failure(Kind.BUSY, f"{model.name} is in use. Unload it when it is idle.")
+                self.doubt(blueprint)
+
+    async def teach(self, blueprint: Blueprint, lexicon: Lexicon) -> None:
+        if (lesson := (blueprint.plan.id, lexicon.id)) not in self._taught:
+            await self.driver_of(blueprint).teach(blueprint.plan.id, lexicon)
+            self._taught.append(lesson)
 
     async def tend(self, demand: Demand) -> None:
         """One attempt, with no request waiting and at no other model's cost."""

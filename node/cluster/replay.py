@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from api.errors import Failure, Kind
-from inference.request import Finish, Token, TokenRequest
+from inference.request import Finish, Lexicon, Sampling, Token, TokenRequest
 from node.cluster.decision import Demand
 from node.cluster.placement import Placement
 from node.cluster.values import Blueprint
@@ -33,9 +33,16 @@ def _shrunk(old: Blueprint, new: Blueprint) -> Failure:
     )
 
 
-async def tokens_of(placement: Placement, demand: Demand, request: TokenRequest) -> AsyncGenerator[Token | None, None]:
-    """None once, when a driver has accepted the request, and then each token."""
-    tokens, losses = list(request.tokens), 0
+async def until_loaded(placement: Placement, demand: Demand) -> None:
+    async for _ in tokens_of(placement, demand, TokenRequest((0,), 1, 1, frozenset(), Sampling())):
+        pass
+
+
+async def tokens_of(
+    placement: Placement, demand: Demand, request: TokenRequest, lexicon: Lexicon | None = None
+) -> AsyncGenerator[Token | None, None]:
+    """None once, when a driver has accepted the request, and then each token. A grammar needs its `lexicon`."""
+    tokens, echo_from, losses = list(request.tokens), request.echo_from, 0
     promised: Blueprint | None = None  # the plan that accepted it
     while True:
         blueprint = await placement.place(demand)
@@ -46,8 +53,10 @@ async def tokens_of(placement: Placement, demand: Demand, request: TokenRequest)
         if len(tokens) >= context:
             remedy = "Shorten it, or give the cluster more memory or a larger --context."
             raise _shrunk(promised, blueprint) if promised else too_long(len(tokens), context, remedy)
-        rest = replace(request, tokens=tuple(tokens), max_length=min(request.max_length, context))
+        rest = replace(request, tokens=tuple(tokens), max_length=min(request.max_length, context), echo_from=echo_from)
         try:
+            if lexicon:
+                await placement.teach(blueprint, lexicon)
             async with aclosing(placement.driver_of(blueprint).generate(blueprint.plan.id, rest)) as stream:
                 async for token in stream:
                     if token is None:
@@ -55,7 +64,10 @@ async def tokens_of(placement: Placement, demand: Demand, request: TokenRequest)
                             promised = blueprint
                             yield None
                         continue
-                    tokens.append(token.id)
+                    if token.echo:
+                        echo_from += 1
+                    else:
+                        tokens.append(token.id)
                     losses = 0
                     if (
                         token.finish is Finish.LENGTH

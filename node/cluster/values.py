@@ -37,9 +37,9 @@ class Model:
     adapters: tuple[Adapter, ...] = ()
 
     @property
-    def key(self) -> tuple[str, Precision]:
+    def key(self) -> str:
         """Equal for two names of the same weights, whichever adapters go with them."""
-        return self.fingerprint, self.precision
+        return f"{self.fingerprint}:{self.precision}"
 
     def lacks(self, other: "Model") -> tuple[Adapter, ...]:
         """The adapters of `other` that this one does not have."""
@@ -125,6 +125,7 @@ class Status:
     speed: Speed
     members: frozenset[str]  # the ids of those that it reaches
     leaving: bool
+    unwanted: frozenset[str] = frozenset()  # the keys of models that it has just unloaded at a user's word
 
 
 @dataclass(frozen=True)

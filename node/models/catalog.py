@@ -8,6 +8,8 @@ import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -18,7 +20,8 @@ from download.names import ModelName
 from download.places import Copy
 from inference.adapters.lora import Lora, declared_base, is_adapter
 from inference.checkpoints.checkpoint import Checkpoint
-from inference.errors import ModelError
+from inference.errors import EncoderError, ModelError
+from inference.spec import EncoderSpec
 from inference.text.tokenizer import Tokenizer
 from node.cluster.decision import Demand
 from node.models.demand import demand_for, describe_adapter, tagged_precision, with_adapters
@@ -48,6 +51,21 @@ class OpenModel:
         )
 
 
+@dataclass(frozen=True)
+class Shelved:
+    """A language model, with its tokenizer left unread."""
+
+    copy: Copy
+    checkpoint: Checkpoint
+    demand: Demand
+
+
+@dataclass(frozen=True)
+class OpenEncoder:
+    copy: Copy
+    spec: EncoderSpec
+
+
 class Catalog:
     def __init__(self, options: ModelOptions, files: Files) -> None:
         self._options, self._library, self._files = options, options.library, files
@@ -57,16 +75,43 @@ class Catalog:
         tagged_precision(name)  # a wrong tag is refused before any download
         return await in_background(lambda: self._open(name, fetch and not self._options.offline, whole, loras))
 
-    async def on_disk(self) -> list[Demand]:
-        """Every model here whose weights are whole and can run."""
+    async def open_encoder(self, name: ModelName, *, fetch: bool = True) -> OpenEncoder:
+        def look() -> OpenEncoder:
+            download = self._files.download_encoder if fetch and not self._options.offline else None
+            copy = self._locate(name, self._files.encoder, download)
+            return OpenEncoder(copy, self._files.encoder(copy))
 
-        def look() -> list[Demand]:
-            found: dict[str, Demand] = {}
-            for copy in self._library.copies():
-                if copy.repo not in found:
-                    with suppress(*FILE_ERRORS):
-                        found[copy.repo] = demand_for(ModelName(copy.repo), self._files.checkpoint(copy, True), copy)
-            return list(found.values())
+        return await in_background(look)
+
+    async def resolve(self, text: str) -> ModelName:
+        """An --alias comes first, then a model on this machine, then an --alias with a wildcard."""
+        text, aliases = text.strip().removesuffix(":latest"), self._options.aliases
+        base, _, tag = text.rpartition(":")
+        if name := aliases.get(text.casefold()):
+            return name
+        if name := aliases.get(base.casefold()):
+            return ModelName.parse(str(replace(name, tag=tag)))
+        if name := next((aliases[alias] for alias in aliases if fnmatchcase(text.casefold(), alias)), None):
+            with suppress(BadNameError):
+                own = ModelName.parse(text)
+                if own.repo in self._options.loras or len(await asyncio.to_thread(self._library.find, own)):
+                    return own
+            return name
+        return ModelName.parse(text)
+
+    async def on_disk(self) -> dict[str, Shelved | OpenEncoder]:
+        """By name, every model here whose weights are whole and can run."""
+
+        def look() -> dict[str, Shelved | OpenEncoder]:
+            found: dict[str, Shelved | OpenEncoder] = {}
+            for copy in (copy for copy in self._library.copies() if copy.repo not in found):
+                with suppress(*FILE_ERRORS):
+                    try:
+                        checkpoint = self._files.checkpoint(copy, True)
+                        found[copy.repo] = Shelved(copy, checkpoint, demand_for(ModelName(copy.repo), checkpoint, copy))
+                    except EncoderError:
+                        found[copy.repo] = OpenEncoder(copy, self._files.encoder(copy))
+            return found
 
         return await asyncio.to_thread(look)
 
@@ -79,7 +124,8 @@ class Catalog:
                 self._files.tokenizer(copy)
 
         origin = self._options.loras.get(name.repo, name)
-        copy = self._locate(origin, check, fetch)
+        download = partial(self._files.download, to_answer=True) if fetch else None
+        copy = self._locate(origin, check, download)
         if not is_adapter(Folder(copy.path)):
             if name.repo in self._options.loras:
                 raise ModelError(f"{copy.path} is a whole model, not an adapter. Give it with --model, not --lora.")
@@ -88,7 +134,7 @@ class Catalog:
         base_name = self._base_of(copy, given=name.repo in self._options.loras)
         base_name = replace(base_name, tag=name.tag or origin.tag or base_name.tag)
         try:
-            base_copy = self._locate(base_name, check, fetch)
+            base_copy = self._locate(base_name, check, download)
         except FILE_ERRORS as error:
             raise type(error)(f"{name.repo} is an adapter for {base_name.repo}. {error}") from error
         base, lora = self._model(base_name, base_copy, whole), self._files.lora(copy)
@@ -113,7 +159,9 @@ class Catalog:
                     demand = with_adapters(demand, adapted.demand.model.adapters)
         return replace(model, demand=demand)
 
-    def _locate(self, name: ModelName, check: Callable[[Copy], None], fetch: bool) -> Copy:
+    def _locate(
+        self, name: ModelName, check: Callable[[Copy], object], download: Callable[[ModelName], Copy] | None
+    ) -> Copy:
         """The first copy that passes the check. Only absence is cured by a download; damage is for the owner to see."""
         copies, problems = self._library.find(name), []
         for copy in copies:
@@ -124,11 +172,11 @@ class Catalog:
             else:
                 return copy
         repo = self._library.hub_repo(name)
-        if fetch and repo and all(isinstance(problem, NotFoundError) for problem in problems):
-            partial = next((copy for copy in copies if copy.commit), None)  # an interrupted download goes on
-            wanted = ModelName(partial.repo, partial.commit) if partial else ModelName(repo, name.revision)
+        if download and repo and all(isinstance(problem, NotFoundError) for problem in problems):
+            begun = next((copy for copy in copies if copy.commit), None)  # an interrupted download goes on
+            wanted = ModelName(begun.repo, begun.commit) if begun else ModelName(repo, name.revision)
             try:
-                return self._files.download(wanted, to_answer=True)
+                return download(wanted)
             except NotFoundError as error:
                 raise NotFoundError(
                     f"{problems[0] if problems else self._library.describe_miss(name)} {error}"

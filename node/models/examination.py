@@ -7,7 +7,9 @@ from typing import Any
 
 from api.errors import Failure, Kind
 from download.folder import Folder
+from download.places import Copy
 from inference.adapters.lora import declared_base, is_adapter
+from inference.errors import EncoderError
 from inference.text.opening import has_tokenizer
 from node.models.catalog import Catalog
 from node.models.files import FILE_ERRORS, Files
@@ -18,6 +20,8 @@ from partitioning.plan import Device
 from partitioning.planner import choose_context, wanted_context
 from partitioning.refusal import explain_refusal
 
+_ENCODER = "sentence-transformers, for embeddings"
+
 
 def examine(
     text: str, settings: ModelSettings, context: int | None, offers: Mapping[str, int], report: dict[str, Any]
@@ -25,7 +29,15 @@ def examine(
     """Fills in `report` as far as it gets, and raises what stops it. `offers` is memory by node, if known."""
     *others, name = (options := ModelOptions.of(replace(settings, models=[*settings.models, text]))).preload
     options = replace(options, preload=others)
-    model = asyncio.run(Catalog(options, Files(options)).open(name, fetch=False))
+    catalog = Catalog(options, Files(options))
+    name = asyncio.run(catalog.resolve(str(name)))
+    try:
+        model = asyncio.run(catalog.open(name, fetch=False))
+    except EncoderError:
+        encoder = asyncio.run(catalog.open_encoder(name, fetch=False))
+        report |= {"path": str(encoder.copy.path), "format": _ENCODER, "warnings": []}
+        report |= {"context": encoder.spec.max_tokens, "memory_bytes": encoder.spec.weight_bytes}
+        return
     costs = model.demand.costs_with_adapters()
     devices = [Device(node, node, size) for node, size in offers.items()]
     granted = choose_context(devices, costs, context)
@@ -60,6 +72,8 @@ def inventory(settings: ModelSettings) -> tuple[list[dict[str, Any]], str]:
                 form, problem = files.checkpoint(copy).format, describe_share(files.checkpoint(copy))
                 if not problem and not has_tokenizer(folder):
                     problem = "It has no tokenizer, so this node can run its layers but not take its requests."
+        except EncoderError:
+            form, problem = _ENCODER, _encoder_problem(files, copy)
         except FILE_ERRORS as error:
             problem = str(error)
         size_bytes = sum(size for _, size, _ in folder.stamp())
@@ -67,3 +81,11 @@ def inventory(settings: ModelSettings) -> tuple[list[dict[str, Any]], str]:
             {"id": copy.repo, "path": str(copy.path), "size_bytes": size_bytes, "format": form, "problem": problem}
         )
     return entries, options.library.places()
+
+
+def _encoder_problem(files: Files, copy: Copy) -> str:
+    try:
+        files.encoder(copy)
+    except FILE_ERRORS as error:
+        return str(error)
+    return ""

@@ -3,7 +3,8 @@
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,8 +15,10 @@ from download.names import ModelName
 from download.places import Copy
 from inference.adapters.lora import Lora, is_adapter, read_lora
 from inference.checkpoints.checkpoint import Checkpoint
+from inference.checkpoints.encoder import MODULES, not_an_encoder, read_encoder
 from inference.checkpoints.reader import read_checkpoint, read_spec
-from inference.errors import ModelError
+from inference.errors import EncoderError, ModelError
+from inference.spec import EncoderSpec
 from inference.text.declared import find_template
 from inference.text.opening import has_tokenizer, open_tokenizer
 from inference.text.tokenizer import Tokenizer
@@ -42,16 +45,31 @@ def _remembered(read: Callable[..., T], count: int) -> Callable[..., T]:
     return recall
 
 
+@contextmanager
+def _unless_encoder(folder: Folder, name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        if folder.has(MODULES):
+            raise EncoderError(f"{name} makes embeddings, and cannot answer. Use it on /v1/embeddings.") from error
+        raise
+
+
 class Files:
     def __init__(self, options: ModelOptions) -> None:
         self._options = options
         self._checkpoint, self._lora = _remembered(read_checkpoint, 64), _remembered(read_lora, 64)
         self.check_fits = lru_cache(64)(Lora.check_fits)  # it may read two whole embeddings
+        self._encoder = _remembered(read_encoder, 16)
         self._tokenizer = _remembered(open_tokenizer, 4)
         self._downloading: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # by repo
 
     def checkpoint(self, copy: Copy, whole: bool = False) -> Checkpoint:
-        return self._checkpoint(copy.path, allow_missing_shards=not whole)
+        with _unless_encoder(Folder(copy.path), copy.repo):
+            return self._checkpoint(copy.path, allow_missing_shards=not whole)
+
+    def encoder(self, copy: Copy) -> EncoderSpec:
+        return self._encoder(copy.path)
 
     def lora(self, copy: Copy) -> Lora:
         return self._lora(copy.path)
@@ -70,15 +88,11 @@ class Files:
 
     def download(self, name: ModelName, to_answer: bool) -> Copy:
         """Reading is fetching, so a model is refused for its config or its tokenizer before its weights arrive."""
-        from download.hub import HubFolder  # slow to import, and an offline node never needs it
-
-        cache = self._options.library.caches[0]
-        with self._downloading[name.repo]:
-            folder = HubFolder(name, cache)
-            copy, adapter = Copy(name.repo, folder.path, folder.path.name), is_adapter(folder)
-            if not adapter:
-                read_spec(folder)
-            log.info("Downloading %s into %s", name.repo, cache)
+        with self._from_hub(name) as (folder, copy):
+            if not (adapter := is_adapter(folder)):
+                with _unless_encoder(folder, name.repo):
+                    read_spec(folder)
+            log.info("Downloading %s into %s", name.repo, self._options.library.caches[0])
             options = self._tokenizer_options(copy)
             options["trust_code"] &= to_answer  # a stage fetches the tokenizer, but only a gateway runs a model's code
             try:
@@ -89,6 +103,22 @@ class Files:
                     raise
             (read_lora if adapter else read_checkpoint)(folder)
         return copy
+
+    def download_encoder(self, name: ModelName) -> Copy:
+        with self._from_hub(name) as (folder, copy):
+            if not folder.has(MODULES):
+                raise not_an_encoder(name.repo)
+            log.info("Downloading %s into %s", name.repo, self._options.library.caches[0])
+            read_encoder(folder)
+        return copy
+
+    @contextmanager
+    def _from_hub(self, name: ModelName) -> Iterator[tuple[Folder, Copy]]:
+        from download.hub import HubFolder  # slow to import, and an offline node never needs it
+
+        with self._downloading[name.repo]:
+            folder = HubFolder(name, self._options.library.caches[0])
+            yield folder, Copy(name.repo, folder.path, folder.path.name)
 
     def _tokenizer_options(self, copy: Copy) -> dict[str, Any]:
         """Trust goes with the folder that the owner's word leads to, not with the name in a request."""

@@ -24,6 +24,7 @@ class ModelOptions:
     template: str | None
     offline: bool
     draft: ModelName | None
+    aliases: Mapping[str, ModelName]  # by name or pattern, in lower case
 
     @classmethod
     def of(cls, settings: ModelSettings) -> "ModelOptions":
@@ -35,6 +36,12 @@ class ModelOptions:
             if not origin or not ModelName.is_repo(name) or name in loras:
                 raise Failure(Kind.INVALID, f"--lora {value!r} needs a name of its own: write NAME=REPO_OR_FOLDER.")
             loras[name] = _name_of(origin, folders, spare_name=name)
+        aliases = {}
+        for value in settings.aliases:
+            name, _, target = (part.strip() for part in value.partition("="))
+            if not (name := name.casefold().removesuffix(":latest")) or not target or name in aliases:
+                raise Failure(Kind.INVALID, f"--alias {value!r} needs a name of its own and a model: write NAME=MODEL.")
+            aliases[name] = _name_of(target, folders)
         trusted = [_name_of(value, folders) for value in settings.trusted]
         draft = None if settings.draft in ("auto", "off") else _name_of(settings.draft, folders)
         roots = [_absolute(root) for root in settings.models_dirs]
@@ -47,7 +54,8 @@ class ModelOptions:
             if not file.is_file():
                 raise Failure(Kind.NOT_FOUND, f"There is no file {file}. Check --chat-template.")
             template = read_override(Folder(file.parent), file.name)
-        return cls(Library(folders, roots), preload, loras, trusted, template, settings.offline or _hub_is_off(), draft)
+        offline = settings.offline or _hub_is_off()
+        return cls(Library(folders, roots), preload, loras, trusted, template, offline, draft, aliases)
 
 
 def _name_of(value: str, folders: dict[str, Path], spare_name: str | None = None) -> ModelName:
@@ -69,7 +77,7 @@ def _name_of(value: str, folders: dict[str, Path], spare_name: str | None = None
             text = spare_name
         if folders.setdefault(text, path) != path:
             raise Failure(Kind.INVALID, f"Two model folders are both called {text}. Rename one.")
-    name = ModelName.parse(text + colon + tag)
+    name = ModelName.parse((text + colon + tag).removesuffix(":latest"))
     tagged_precision(name)
     return name
 

@@ -10,10 +10,12 @@ from node.cluster.survey import Survey, holdings_of
 from node.models.catalog import Catalog, OpenModel
 
 
-async def open_in_cluster(catalog: Catalog, directory: Directory, name: ModelName, loras: bool = False) -> OpenModel:
+async def open_in_cluster(
+    catalog: Catalog, directory: Directory, name: ModelName, *, fetch: bool = True, loras: bool = False
+) -> OpenModel:
     """The digests of the layers that this node lacks come from peers, so every gateway arrives at one fingerprint."""
     try:
-        opened = await catalog.open(name, whole=False, loras=loras)
+        opened = await catalog.open(name, fetch=fetch, whole=False, loras=loras)
     except NotFoundError as error:
         running = (await Survey.take(directory)).running()
         if plan := next((d.blueprint.plan for d in running if d.blueprint.model.name == str(name)), None):
@@ -26,6 +28,6 @@ async def open_in_cluster(catalog: Catalog, directory: Directory, name: ModelNam
     known = [holding.digests for holding in holdings.values() if holding.digests]
     digests = tuple(next(filter(None, part), "") for part in zip(model.digests, *known, strict=True))
     if not all(digests):
-        return await catalog.open(name, loras=loras)  # which downloads the rest, or names what is missing
+        return await catalog.open(name, fetch=fetch, loras=loras)  # which downloads the rest, or names what is missing
     model = replace(model, digests=digests, fingerprint=fingerprint_of(opened.checkpoint.spec, digests))
     return replace(opened, demand=replace(opened.demand, model=model))

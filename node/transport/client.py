@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import grpc
 
 from api.errors import Failure, Kind
-from inference.request import Token, TokenRequest
+from inference.request import Lexicon, Token, TokenRequest
 from networking.channels import SILENCE_S
 from networking.wire import cluster_pb2 as wire
 from networking.wire.cluster_pb2_grpc import ClusterStub
@@ -53,9 +53,14 @@ class RemotePeer:
         with self._stub() as stub:
             await stub.Drive(wire.PlanId(id=plan_id), timeout=SILENCE_S)
 
-    async def retire(self, plan_id: str) -> bool:
+    async def retire(self, plan_id: str, for_good: bool = False) -> bool:
         with self._stub() as stub:
-            return bool((await stub.Retire(wire.PlanId(id=plan_id), timeout=SILENCE_S)).retired)
+            answer = await stub.Retire(wire.Retirement(plan_id=plan_id, for_good=for_good), timeout=SILENCE_S)
+            return bool(answer.retired)
+
+    async def teach(self, plan_id: str, lexicon: Lexicon) -> None:
+        with self._stub() as stub:
+            await stub.Teach(wire.Lexicon(plan_id=plan_id, id=lexicon.id, pieces=lexicon.pieces))
 
     async def generate(self, plan_id: str, request: TokenRequest) -> AsyncGenerator[Token | None, None]:
         with self._stub() as stub:

@@ -1,9 +1,10 @@
 """Values to and from the messages of proto/cluster.proto."""
 
+from collections.abc import Iterable
 from dataclasses import fields
 
 from api.errors import Failure, Kind
-from inference.request import Finish, Sampling, Token, TokenRequest
+from inference.request import Finish, Grammar, Odds, Sampling, Token, TokenRequest
 from inference.spec import Precision
 from inference.step import Segment, StateAction, StateOp, Step, Tensor
 from networking.wire import cluster_pb2 as wire
@@ -95,6 +96,7 @@ def write_status(status: Status) -> wire.Status:
         links=links,
         members=status.members,
         leaving=status.leaving,
+        unwanted=status.unwanted,
     )
 
 
@@ -112,10 +114,13 @@ def read_status(message: wire.Status) -> Status:
     )
     links = {node_id: Link(link.round_trip_s, link.bytes_per_s) for node_id, link in message.links.items()}
     speed = Speed(message.bytes_per_s, links)
-    return Status(dict(message.leased_bytes), tuple(deployments), speed, frozenset(message.members), message.leaving)
+    members, unwanted = frozenset(message.members), frozenset(message.unwanted)
+    return Status(dict(message.leased_bytes), tuple(deployments), speed, members, message.leaving, unwanted)
 
 
 def write_request(plan_id: str, request: TokenRequest) -> wire.TokenRequest:
+    settings = dict(vars(request.sampling))
+    settings["logit_bias"] = _write_values(request.sampling.logit_bias)
     return wire.TokenRequest(
         plan_id=plan_id,
         tokens=request.tokens,
@@ -123,29 +128,48 @@ def write_request(plan_id: str, request: TokenRequest) -> wire.TokenRequest:
         max_length=request.max_length,
         end_tokens=request.end_tokens,
         adapter=request.adapter,
-        sampling=wire.Sampling(**vars(request.sampling)),
+        sampling=wire.Sampling(**settings),
+        grammar=wire.Grammar(**vars(request.grammar)) if request.grammar else None,
+        alternatives=request.alternatives,
+        echo_from=request.echo_from,
     )
 
 
 def read_request(message: wire.TokenRequest) -> TokenRequest:
-    sampling = Sampling(**{field.name: getattr(message.sampling, field.name) for field in fields(Sampling)})
+    settings = {field.name: getattr(message.sampling, field.name) for field in fields(Sampling)}
+    settings["logit_bias"] = _read_values(message.sampling.logit_bias)
     return TokenRequest(
         tuple(message.tokens),
         message.prompt_length,
         message.max_length,
         frozenset(message.end_tokens),
-        sampling,
+        Sampling(**settings),
         message.adapter,
+        Grammar(message.grammar.source, message.grammar.lexicon_id) if message.HasField("grammar") else None,
+        message.alternatives if message.HasField("alternatives") else None,
+        message.echo_from,
     )
 
 
 def write_token(token: Token | None) -> wire.Token:
-    return wire.Token(id=token.id, finish=token.finish, cached=token.cached) if token else wire.Token()
+    if token is None:
+        return wire.Token()
+    odds = wire.Odds(logprob=token.odds.logprob, likeliest=_write_values(token.odds.likeliest)) if token.odds else None
+    return wire.Token(id=token.id, finish=token.finish, cached=token.cached, odds=odds, echo=token.echo)
 
 
 def read_token(message: wire.Token) -> Token | None:
     finish = Finish(message.finish) if message.finish else None
-    return Token(message.id, finish, message.cached) if message.HasField("id") else None
+    odds = Odds(message.odds.logprob, _read_values(message.odds.likeliest)) if message.HasField("odds") else None
+    return Token(message.id, finish, message.cached, odds, message.echo) if message.HasField("id") else None
+
+
+def _write_values(pairs: Iterable[tuple[int, float]]) -> list[wire.TokenValue]:
+    return [wire.TokenValue(token=token, value=value) for token, value in pairs]
+
+
+def _read_values(messages: Iterable[wire.TokenValue]) -> tuple[tuple[int, float], ...]:
+    return tuple((message.token, message.value) for message in messages)
 
 
 def write_hop(hop: Hop) -> wire.Hop:

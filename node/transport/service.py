@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
+from inference.request import Lexicon
 from networking.wire import cluster_pb2 as wire
 from node.cluster.peer import Peer
 from node.failures import as_failure
@@ -60,9 +61,14 @@ class ClusterService:
             await self._host.drive(plan.id)
         return wire.Nothing()
 
-    async def Retire(self, plan: wire.PlanId, context: Context) -> wire.Retired:
+    async def Retire(self, retirement: wire.Retirement, context: Context) -> wire.Retired:
         async with _reporting(context):
-            return wire.Retired(retired=await self._host.retire(plan.id))
+            return wire.Retired(retired=await self._host.retire(retirement.plan_id, retirement.for_good))
+
+    async def Teach(self, lexicon: wire.Lexicon, context: Context) -> wire.Nothing:
+        async with _reporting(context):
+            await self._host.teach(lexicon.plan_id, Lexicon(lexicon.id, tuple(lexicon.pieces)))
+        return wire.Nothing()
 
     async def Generate(self, request: wire.TokenRequest, context: Context) -> None:
         async with (

@@ -7,33 +7,58 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from download.folder import Folder
 from inference.adapters.lora import read_lora
 from inference.backends.choice import make_backend
+from inference.checkpoints.encoder import read_dense, read_encoder
 from inference.checkpoints.reader import read_checkpoint
+from inference.constraints import Constraints
+from inference.request import Lexicon
 from inference.sampling import sample_rows
 from inference.shard import Shard
 from inference.speculation.draft import DraftModel
+from inference.step import Step
 from node.failures import as_failure
 from node.lifeline import when_parent_ends
 from node.resources import allow_many_open_files
-from node.worker.messages import LENGTH_BYTES, Draft, Failed, Load, Order, Sample, frame
+from node.worker.messages import LENGTH_BYTES, Draft, Embed, Failed, Load, LoadEncoder, Order, Sample, frame
+
+if TYPE_CHECKING:
+    from inference.backends.encoder import Encoder
 
 
 class Engine:
+    """Holds a stage of a language model, or an encoder."""
+
     _shard: Shard
+    _encoder: "Encoder"
     _draft: DraftModel | None = None
 
+    def __init__(self) -> None:
+        self._constraints = Constraints()
+
     def carry_out(self, order: Order) -> object:
-        if isinstance(order, Load):
-            self._load(order)
-            return None
-        if isinstance(order, Sample):
-            return sample_rows(self._shard.logits(order.step), order.draws)
-        if isinstance(order, Draft):
-            return self._guess(order)
-        return self._shard.forward(order)
+        match order:
+            case Step():
+                return self._shard.forward(order)
+            case Sample():
+                return sample_rows(self._shard.logits(order.step), order.draws, self._constraints)
+            case Draft():
+                return self._guess(order)
+            case Embed():
+                return self._encoder.embed(order.texts, order.truncate)
+            case Load():
+                self._load(order)
+            case Lexicon():
+                self._constraints.learn(order)
+            case LoadEncoder():
+                from inference.backends.encoder import Encoder  # which brings torch
+
+                spec = read_encoder(folder := Folder(order.folder))
+                self._encoder = Encoder(folder, spec, read_dense(folder, spec), order.threads)
+        return None
 
     def _load(self, order: Load) -> None:
         checkpoint = read_checkpoint(Folder(order.folder), allow_missing_shards=True)

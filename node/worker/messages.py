@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from api.errors import Kind
-from inference.request import Draw
+from inference.request import Draw, Lexicon
 from inference.spec import Precision
 from inference.step import Step
 
@@ -38,12 +38,24 @@ class Draft:
 
 
 @dataclass(frozen=True)
+class LoadEncoder:
+    folder: Path
+    threads: int
+
+
+@dataclass(frozen=True)
+class Embed:
+    texts: Sequence[str]
+    truncate: bool
+
+
+@dataclass(frozen=True)
 class Failed:
     kind: Kind
     message: str
 
 
-Order = Load | Step | Sample | Draft
+Order = Load | Step | Sample | Draft | Lexicon | LoadEncoder | Embed
 
 
 def frame(message: object) -> bytes:

@@ -10,12 +10,12 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, NoReturn
 
 from api.errors import Failure, Kind
-from inference.request import Draw
+from inference.request import Draw, Lexicon, Token
 from inference.step import Step
 from node.cluster.values import Blueprint, Holding, Model
 from node.lifeline import python_module
 from node.models.holdings import Holdings
-from node.worker.messages import LENGTH_BYTES, Draft, Failed, Load, Order, Sample, frame
+from node.worker.messages import LENGTH_BYTES, Draft, Failed, Load, LoadEncoder, Order, Sample, frame
 from node.worker.watchdog import until_stuck
 
 # NumPy's own thread pool would only compete with the kernels'.
@@ -37,9 +37,12 @@ class WorkerProcess:
         result: Step = await self.ask(step)
         return result
 
-    async def sample(self, step: Step, draws: Sequence[Draw]) -> list[list[int]]:
-        result: list[list[int]] = await self.ask(Sample(step, draws))
+    async def sample(self, step: Step, draws: Sequence[Draw]) -> list[list[Token]]:
+        result: list[list[Token]] = await self.ask(Sample(step, draws))
         return result
+
+    async def learn(self, lexicon: Lexicon) -> None:
+        await self.ask(lexicon)
 
     async def draft(self, tokens: Sequence[int], count: int) -> tuple[tuple[int, ...], float]:
         result: tuple[tuple[int, ...], float] = await self.ask(Draft(tokens, count))
@@ -69,6 +72,34 @@ class WorkerProcess:
         return result
 
 
+@asynccontextmanager
+async def worker_process(order: Load | LoadEncoder) -> AsyncIterator[WorkerProcess]:
+    ours, theirs = socket.socketpair()
+    reader, writer = await asyncio.open_connection(sock=ours, limit=2**22)
+    with theirs:
+        process = await asyncio.create_subprocess_exec(
+            *python_module("node.worker"),
+            str(theirs.fileno()),
+            pass_fds=[theirs.fileno()],
+            stdin=asyncio.subprocess.PIPE,
+            env=os.environ | _ENVIRONMENT,
+            process_group=0,  # Ctrl-C is for the daemon, which ends its workers itself
+        )
+    try:
+        worker = WorkerProcess(process, reader, writer)
+        guard = asyncio.create_task(worker.end_if_stuck())
+        try:
+            await worker.ask(order)
+            yield worker
+        finally:
+            guard.cancel()
+    finally:
+        writer.close()
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+
 class ProcessWorkshop:
     def __init__(self, holdings: Holdings, threads: int, cache_bytes: int) -> None:
         self._holdings, self._threads, self._cache_bytes = holdings, threads, cache_bytes
@@ -78,31 +109,8 @@ class ProcessWorkshop:
 
     @asynccontextmanager
     async def worker(self, blueprint: Blueprint, layers: range) -> AsyncIterator[WorkerProcess]:
-        order = await self._load_order(blueprint, layers)
-        ours, theirs = socket.socketpair()
-        reader, writer = await asyncio.open_connection(sock=ours, limit=2**22)
-        with theirs:
-            process = await asyncio.create_subprocess_exec(
-                *python_module("node.worker"),
-                str(theirs.fileno()),
-                pass_fds=[theirs.fileno()],
-                stdin=asyncio.subprocess.PIPE,
-                env=os.environ | _ENVIRONMENT,
-                process_group=0,  # Ctrl-C is for the daemon, which ends its workers itself
-            )
-        try:
-            worker = WorkerProcess(process, reader, writer)
-            guard = asyncio.create_task(worker.end_if_stuck())
-            try:
-                await worker.ask(order)
-                yield worker
-            finally:
-                guard.cancel()
-        finally:
-            writer.close()
-            with suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
+        async with worker_process(await self._load_order(blueprint, layers)) as worker:
+            yield worker
 
     async def _load_order(self, blueprint: Blueprint, layers: range) -> Load:
         model, plan, draft = blueprint.model, blueprint.plan, None

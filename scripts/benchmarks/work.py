@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from difflib import SequenceMatcher
 
-from inference.text.template import Message
+from inference.text.chat import Chat, Message
 from inference.text.tokenizer import Tokenizer
 from scripts.benchmarks import texts
 from scripts.benchmarks.servers import Server
@@ -70,7 +70,7 @@ class Work:
 
     def _chat(self, *turns: str) -> list[int]:
         messages = [Message(("user", "assistant")[index % 2], text) for index, text in enumerate(turns)]
-        return list(self._tokenizer.encode_chat(messages))
+        return self._tokenizer.encode_chat(Chat(tuple(messages))).tokens
 
     def _passage(self, name: object, length: int) -> list[int]:
         start = self._starts.setdefault(name, 157 * len(self._starts) % (len(self._text) - 4096))

@@ -1,59 +1,18 @@
-"""The HTTP layer over a scripted service. tests/cluster has it over real nodes."""
+"""Requests, errors and access, mostly in OpenAI's dialect."""
 
 import json
 
 import openai
 import pytest
-from aiohttp.test_utils import TestClient, TestServer
 
 from api import page
-from api.app import make_app
 from api.errors import Failure, Kind
-from api.guard import Guard
-from api.service import Chat, Finished, Started, Text
-from inference.request import Finish
-from inference.text.template import Message
+from api.service import Started
+from inference.text.chat import Chat, Message
+from inference.text.speech.parts import Text
 
 CHAT, HELLO = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}]}
 REMOTE = {"X-Forwarded-For": "192.0.2.1"}  # the namespace test has a caller that really is remote
-
-
-class Scripted:
-    def __init__(self):
-        self.requests, self.events = [], [Started("m", 3), Text("Hel"), Text("lo"), Finished(Finish.STOP, 2)]
-
-    async def generate(self, request):
-        self.requests.append(request)
-        for event in self.events:
-            if isinstance(event, Failure):
-                raise event
-            yield event
-
-    async def models(self):
-        return ["org/m"]
-
-    async def cluster(self):
-        return {}
-
-    async def trouble(self):
-        return "attic is gone"
-
-
-@pytest.fixture
-def service():
-    return Scripted()
-
-
-@pytest.fixture
-async def http(service):
-    async with TestClient(TestServer(make_app(service, Guard("secret", frozenset({"http://app.example"}))))) as client:
-        yield client
-
-
-@pytest.fixture
-async def official(http):
-    async with openai.AsyncOpenAI(base_url=str(http.make_url("/v1")), api_key="wrong", max_retries=0) as client:
-        yield client
 
 
 async def test_the_official_client_accumulates_a_stream(official):
@@ -67,10 +26,10 @@ async def test_the_official_client_accumulates_a_stream(official):
 
 
 async def test_a_failure_is_a_status_before_the_first_event_and_an_error_event_after(official, service):
-    service.events = [Failure(Kind.NOT_FOUND, "no such model")]
+    service.script = [Failure(Kind.NOT_FOUND, "no such model")]
     with pytest.raises(openai.NotFoundError, match="no such model"):
         await official.chat.completions.create(model="m", **HELLO, stream=True)
-    service.events = [Started("m", 1), Text("a"), Failure(Kind.UNAVAILABLE, "attic left")]
+    service.script = [Started("m", 1), Text("a"), Failure(Kind.UNAVAILABLE, "attic left")]
     stream = await official.chat.completions.create(model="m", **HELLO, stream=True)
     with pytest.raises(openai.APIError, match="attic left"):
         [chunk async for chunk in stream]
@@ -121,9 +80,14 @@ async def test_a_request_as_clients_really_write_it(http, service):
         (HELLO | {"top_p": 2}, "top_p"),
         (HELLO | {"max_tokens": 0}, "max_tokens"),
         (HELLO | {"stop": 5}, "stop"),
-        (HELLO | {"n": 2}, "n:"),
+        (HELLO | {"n": 0}, "n:"),
+        (HELLO | {"best_of": 2}, "best_of"),
+        (HELLO | {"modalities": ["audio"]}, "modalities"),
+        (HELLO | {"logit_bias": {"a": 1}}, "logit_bias"),
+        (HELLO | {"tool_choice": "required"}, "no tool"),
+        (HELLO | {"tool_choice": {"function": {"name": "f"}}}, "'f' is not among"),
         (HELLO | {"tools": [{"type": "function"}]}, "tools"),
-        (HELLO | {"response_format": {"type": "json_object"}}, "response_format"),
+        (HELLO | {"response_format": {"type": "json_schema"}}, "response_format"),
     ],
     ids=lambda value: str(value)[-30:],
 )
@@ -144,8 +108,8 @@ async def test_an_unknown_route_has_the_same_error_shape(http):
 
 
 async def test_every_route_but_the_page_and_health_needs_the_key_from_elsewhere(http, service):
-    for route in http.app.router.routes():
-        path = route.resource.canonical.replace("{name}", "org/m")
+    for route in service.app.router.routes():
+        path = route.resource.canonical.format(name="org/m", id="x")
         for key in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer sécret"}):
             response = await http.request(route.method, path, headers=REMOTE | key)
             assert (response.status == 401) == (path not in {*page.FILES, "/health"}), path

@@ -11,48 +11,26 @@ from unittest import mock
 
 import openai
 import pytest
-from aiohttp import web
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from api import limits
-from api.app import make_app, serving
+from api.anthropic.replies import MessageReply
+from api.app import ROUTES
+from api.delivery import deliver
 from api.errors import Failure, Kind
-from api.guard import Guard
-from api.openai.requests import ChatBody, CompletionBody
-from api.service import Finished, Started, Text
-from api.streams import event_stream
+from api.routing import openapi
+from api.service import Finished, Started
 from inference.request import Finish
+from inference.text.speech.parts import Text
 
 HELLO = json.dumps({"prompt": "Hi", "stream": True})
 
 
-class Scripted:
-    def __init__(self):
-        self.script, self.ended = [Text("a"), Finished(Finish.STOP, 1)], asyncio.Event()
-
-    async def generate(self, request):
-        try:
-            if isinstance(self.script, Exception):
-                raise self.script
-            yield Started("m", 1)
-            for step in self.script:
-                if isinstance(step, float):
-                    await asyncio.sleep(step)
-                else:
-                    yield step
-        finally:
-            self.ended.set()
-
-
-@pytest.fixture
-async def service(monkeypatch):
+@pytest.fixture(autouse=True)
+def short_limits(monkeypatch):
     monkeypatch.setattr(limits, "STALLED_S", 0.5)
     monkeypatch.setattr(limits, "KEEP_ALIVE_S", 0.05)
-    async with serving(make_app(service := Scripted(), Guard(None))) as runner:
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        service.port = runner.addresses[0][1]
-        yield service
 
 
 def post(body, path="/v1/completions", length=None):
@@ -99,11 +77,9 @@ async def test_idle_connections_beyond_the_limit_are_closed(service, monkeypatch
     assert await exchange(service, b"") == ""
 
 
-async def test_a_client_that_is_gone_before_the_headers_is_no_fault():
-    request, response = mock.Mock(transport=None), mock.Mock(prepare=mock.AsyncMock(side_effect=ConnectionResetError))
-    async with event_stream(request, response) as send:
-        await send("a")
-        pytest.fail("the block goes on")
+async def test_a_client_that_is_gone_before_the_headers_is_no_fault(service):
+    await deliver(mock.Mock(transport=None), service.generate(None), MessageReply("m", False), stream=True)
+    assert service.ended.is_set()
 
 
 async def test_clients_that_stop_sending_are_dropped(service):
@@ -121,7 +97,7 @@ async def test_a_client_that_stops_reading_stops_its_work(service):
 
 
 async def test_a_long_pause_is_kept_alive_and_is_no_stall(service):
-    service.script = [Text("a"), 1.5, Text("b"), Finished(Finish.STOP, 2)]
+    service.script = [Started("m"), Text("a"), 0.7, Text("b"), Finished(Finish.STOP, 2)]
     assert (await exchange(service, post(HELLO))).count(": waiting\n\n") >= 2
     async with openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{service.port}/v1", api_key="-") as client:
         chunks = await client.completions.create(model="m", prompt="Hi", stream=True)
@@ -129,49 +105,56 @@ async def test_a_long_pause_is_kept_alive_and_is_no_stall(service):
 
 
 async def test_a_full_queue_says_when_to_come_back(service):
-    service.script = Failure(Kind.OVERLOADED, "full")
+    service.script = [Failure(Kind.OVERLOADED, "full")]
     assert re.search(r" 429 (?s:.*)Retry-After: 5", await exchange(service, post(HELLO)))
 
 
 async def test_a_fault_is_logged_without_its_message(service, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("hearth"), "propagate", True)
-    service.script = ValueError("my private question")
+    service.script = [ValueError("my private question")]
     assert " 500 " in await exchange(service, post(HELLO))
     assert "ValueError" in caplog.text and "in generate" in caplog.text and "private" not in caplog.text
 
 
-FIELDS = sorted(
-    {*ChatBody.model_fields, *CompletionBody.model_fields, *ChatBody.UNSUPPORTED, "role", "content", "type", "text"}
-)
+SCHEMAS = openapi(ROUTES)["components"]["schemas"]
+FIELDS = sorted({name for schema in SCHEMAS.values() for name in schema["properties"]} | {"source", "functions"})
+WORDS = ["user", "assistant", "tool", "text", "function", "custom", "namespace", "tool_use", "tool_result", "document"]
+WORDS += ["reasoning", "function_call", "item_reference", "json_schema", "allowed_tools", "required", 10**400]
 values = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats()
-    | st.text(st.characters(), max_size=5)
-    | st.sampled_from(["user", "assistant", "text", 10**400]),
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.sampled_from(WORDS),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(FIELDS), inner, max_size=4),
     max_leaves=8,
 )
-turns = st.lists(st.fixed_dictionaries({"role": st.just("assistant") | values, "content": values}), max_size=2)
-sound = {"prompt": "a", "messages": [{"role": "user", "content": "a"}]}
-bodies = st.one_of(
-    st.binary(max_size=20),
-    values.map(json.dumps),
-    st.dictionaries(st.sampled_from(FIELDS), values, max_size=2).map(lambda fields: json.dumps(sound | fields)),
-    turns.map(lambda messages: json.dumps({"messages": messages})),
-)
+
+
+def things(inner):
+    named = {"role": st.sampled_from(WORDS[:3]), "type": st.sampled_from(WORDS), "name": st.just("f"), "content": inner}
+    fields = st.dictionaries(st.sampled_from(FIELDS), values, max_size=1)
+    return st.lists(st.builds(dict.__or__, st.fixed_dictionaries({}, optional=named), fields), max_size=2)
+
+
+@st.composite
+def requests(draw):
+    route = draw(st.sampled_from([route for route in ROUTES if route.body]))
+    sound = {"model": "org/m", "prompt": "a", "input": "a", "messages": [{"role": "user", "content": "a"}]}
+    sound.pop("prompt" if "responses" in route.path else "", None)
+    own = st.dictionaries(
+        st.sampled_from(list(route.body.model_fields)), values | things(values | things(values)), max_size=2
+    )
+    return route.path, draw(
+        own.map(lambda fields: json.dumps(sound | fields)) | st.binary(max_size=9) | values.map(json.dumps)
+    )
 
 
 async def test_no_body_gets_a_500(service):
     loop, seen = asyncio.get_running_loop(), set()
 
     @settings(max_examples=600)
-    @given(bodies, st.sampled_from(["/v1/completions", "/v1/chat/completions"]))
-    def check(body, path):
-        status = asyncio.run_coroutine_threadsafe(exchange(service, post(body, path)), loop).result().split()[1]
-        seen.add(status)
-        assert status in ("200", "400")
+    @given(requests())
+    def check(request):
+        answer = asyncio.run_coroutine_threadsafe(exchange(service, post(request[1], request[0])), loop).result()
+        seen.add(answer.split()[1])
+        assert answer.split()[1] in ("200", "400", "404") and "fault of its own" not in answer
 
     await asyncio.to_thread(check)
-    assert seen == {"200", "400"}
+    assert seen >= {"200", "400"}

@@ -15,7 +15,7 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from download.errors import NotFoundError
 from download.names import ModelName
-from inference.text.template import Message
+from inference.text.chat import Message
 from node.models.catalog import Catalog
 from node.models.files import Files
 from node.models.options import ModelOptions
@@ -25,7 +25,7 @@ from tests.support.adapters import make_adapter
 from tests.support.hub import using
 from tests.support.models import make_tiny, reference
 from tests.support.nodes import hearth, wait_for, wait_until_formed
-from tests.support.tokenizers import TEKKEN_SIZE, make_xgen, remove_tokenizer, write_tekken
+from tests.support.tokenizers import TEKKEN_SIZE, chat_ids, make_xgen, remove_tokenizer, write_tekken
 
 PROMPT, LENGTH = "Once upon a time", 16
 
@@ -296,7 +296,7 @@ def test_adapters_as_trainers_leave_them(tmp_path, tiny, opened):
     settings = {"models": [str(tiny)], "loras": [f"a={first}", f"b={second}"]}
     a, b = opened("a", **settings), opened("b", **settings)
     assert (a.lora.where, b.lora.where, a.copy.path, b.copy.path) == (str(first), str(second), tiny, tiny)
-    assert a.tokenizer.decode(a.tokenizer.encode_chat([Message("user", "hi")])) == "Q: hi"
+    assert a.tokenizer.decode(chat_ids(a.tokenizer, [Message("user", "hi")])) == "Q: hi"
     assert b.tokenizer.description == "tokenizer.json"
     merged = shutil.copytree(tiny, first, dirs_exist_ok=True)
     assert opened(merged.name, models=[str(merged)]).lora is None

@@ -3,7 +3,7 @@ from collections import deque
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inference.request import Finish, Sampling, TokenRequest
+from inference.request import Finish, Odds, Sampling, Token, TokenRequest
 from inference.scheduler import Scheduler
 from inference.speculation.guesser import Guesser
 from inference.step import PAGE_TOKENS
@@ -11,8 +11,8 @@ from inference.step import PAGE_TOKENS
 PAGES = 6
 
 
-def request(prompt, answer_length, end=(), adapter=""):
-    return TokenRequest(tuple(prompt), len(prompt), len(prompt) + answer_length, frozenset(end), Sampling(), adapter)
+def request(prompt, answer_length, end=(), **more):
+    return TokenRequest(tuple(prompt), len(prompt), len(prompt) + answer_length, frozenset(end), Sampling(), **more)
 
 
 def next_token(history, adapter):
@@ -26,13 +26,13 @@ class Machine:
 
     def __init__(self, scheduler):
         self.scheduler, self.memory, self.ring, self.answers, self.cached = scheduler, {}, deque(), {}, {}
-        self.rows = 0
+        self.rows, self.echoes = 0, {}
 
     def send(self):
         if work := self.scheduler.schedule():
             self.ring.append(work)
             self.rows += work[0].rows
-            assert work[0].rows
+            assert work[0].rows and sum(draw.rows for draw in work[1]) <= self.scheduler._step_sequences
         return bool(work)
 
     def finish(self, fail=False):
@@ -50,14 +50,18 @@ class Machine:
             return [segment.sequence for segment in step.segments]
         for segment, draw in zip((s for s in step.segments if s.outputs), draws, strict=True):
             held, tokens = [self.memory[slot] for slot in places[segment]], []
-            assert (*draw.tokens, *draw.guesses)[segment.start :] == segment.tokens
+            assert (*draw.tokens, *draw.guesses)[segment.start : segment.end] == segment.tokens
             sound = [link for _, link in held] == [hash(entry) for entry in [len(segment.adapter), *held[:-1]]]
             history = [token if sound else -1 for token, _ in held]
-            while len(tokens) <= len(draw.guesses) and tuple(tokens) == draw.guesses[: len(tokens)]:
+            first = segment.end - segment.outputs + 1
+            odds = (Odds(next_token(history[: first + row], segment.adapter), ()) for row in range(segment.outputs))
+            echoes = [Token(token, odds=next(odds), echo=True) for token in draw.echoes]
+            while draw.samples and len(tokens) <= len(draw.guesses) and tuple(tokens) == draw.guesses[: len(tokens)]:
                 tokens.append(next_token(history[: len(draw.tokens) + len(tokens)], segment.adapter))
-            drawn.append(tokens)
+            drawn.append([*echoes, *map(Token, tokens)])
         for sequence, tokens in self.scheduler.complete(step, drawn).items():
-            self.answers.setdefault(sequence, []).extend(token.id for token in tokens)
+            self.answers.setdefault(sequence, []).extend(token.id for token in tokens if not token.echo)
+            self.echoes.setdefault(sequence, []).extend((t.id, t.odds.logprob) for t in tokens if t.echo)
             self.cached.setdefault(sequence, tokens[0].cached)
         return True
 
@@ -87,7 +91,8 @@ def test_every_request_gets_its_own_answer_and_no_page_is_lost(script, stages, s
     requests, cut_short = {}, set()
     for action, a, b, kind in script:
         if action == "add":  # many share a prefix, some under another adapter
-            asked = request([1000 * (kind // 2 * (i > 40) + 1) + i for i in range(a)], b, adapter="x" * (kind % 2))
+            prompt = [1000 * (kind // 2 * (i > 40) + 1) + i for i in range(a)]
+            asked = request(prompt, b, adapter="x" * (kind % 2), echo_from=0 if b % 3 else b - 2)
             requests[machine.scheduler.add(asked)] = asked
         elif action == "cancel" and a in requests:
             machine.scheduler.remove(a)
@@ -108,6 +113,12 @@ def test_every_request_gets_its_own_answer_and_no_page_is_lost(script, stages, s
             alone.append(next_token(alone, asked.adapter))
         got = [*asked.tokens, *machine.answers.get(sequence, [])]
         assert got == (alone[: len(got)] if sequence in cut_short else alone)
+        scored = range(asked.echo_from or asked.prompt_length, asked.prompt_length)
+        echoes, got = (
+            [(alone[i], next_token(alone[:i], asked.adapter)) for i in scored],
+            machine.echoes.get(sequence, []),
+        )
+        assert got == (echoes[: len(got)] if sequence in cut_short else echoes)
 
 
 def test_conversations_find_their_own_pages_again_and_the_least_recent_give_way():
@@ -166,9 +177,9 @@ def test_streams_are_shared_out_so_that_every_stage_has_a_batch():
 def test_an_end_token_finishes_a_request_even_among_right_guesses():
     scheduler = Scheduler(2, guesser=Guesser())
     sequence = scheduler.add(request([1, 2, 5] * 8, 20, end=[5]))
-    scheduler.complete(scheduler.schedule()[0], [[1]])
+    scheduler.complete(scheduler.schedule()[0], [[Token(1)]])
     step, (draw,) = scheduler.schedule()
     assert draw.guesses[:3] == (2, 5, 1)
-    tokens = scheduler.complete(step, [[2, 5, 1, 9]])[sequence]
+    tokens = scheduler.complete(step, [list(map(Token, [2, 5, 1, 9]))])[sequence]
     assert [(token.id, token.finish) for token in tokens] == [(2, None), (5, Finish.STOP)]
     assert scheduler.schedule() is None

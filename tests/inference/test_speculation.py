@@ -7,7 +7,8 @@ import pytest
 
 from download.folder import Folder
 from inference.checkpoints.reader import read_checkpoint
-from inference.request import Draw, Sampling, TokenRequest
+from inference.constraints import Constraints
+from inference.request import Draw, Sampling, Token, TokenRequest
 from inference.sampling import sample, sample_rows
 from inference.scheduler import Scheduler
 from inference.spec import Precision
@@ -24,7 +25,7 @@ def simulate(prompt, answer, trip_s, row_s, draft=None, guesser=None):
     text, rng, seconds, counts = [*prompt, *answer], random.Random(0), 0, []
     scheduler = Scheduler(200, guesser=(guesser := guesser or Guesser()), step_tokens=4096)
     scheduler.add(TokenRequest(tuple(prompt), len(prompt), len(text), frozenset(), Sampling()))
-    scheduler.complete(scheduler.schedule()[0], [answer[:1]])
+    scheduler.complete(scheduler.schedule()[0], [[Token(answer[0])]])
     read = 0
     while sequence := scheduler.lone_stream():
         rest = text[len(sequence.tokens) :]
@@ -35,7 +36,7 @@ def simulate(prompt, answer, trip_s, row_s, draft=None, guesser=None):
             seconds += count * draft_s
         step, (draw,) = scheduler.schedule()
         right = next((n for n, guess in enumerate(draw.guesses) if guess != rest[n]), len(draw.guesses))
-        scheduler.complete(step, [rest[: right + 1]])
+        scheduler.complete(step, [list(map(Token, rest[: right + 1]))])
         seconds += (cost_s := trip_s + row_s * len(draw.guesses))
         guesser.costs.observe(step.rows, cost_s * rng.uniform(0.95, 1.05))
         counts.append(len(draw.guesses))
@@ -86,8 +87,11 @@ def test_the_tokens_drawn_are_those_drawn_one_by_one_whatever_was_guessed(settin
     other = Draw((4,), 1, settings)
     for right in range(5):
         guesses = tuple((token + (index >= right)) % 9 for index, token in enumerate(alone[2:6]))
-        drawn = sample_rows(logits, [Draw((1, 2), 2, settings, guesses), other])
-        assert drawn == [alone[2 : 3 + right], [sample(logits[5], other)]]
+        drawn = sample_rows(logits, [Draw((1, 2), 2, settings, guesses), other], Constraints())
+        assert [[token.id for token in tokens] for tokens in drawn] == [
+            alone[2 : 3 + right],
+            [sample(logits[5], other)],
+        ]
 
 
 def test_a_model_loads_and_runs_though_its_draft_model_cannot(tiny, tmp_path):

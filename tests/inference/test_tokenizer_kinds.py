@@ -8,9 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
-from pathlib import Path
 
-import mistral_common
 import psutil
 import pytest
 import sentencepiece
@@ -23,14 +21,14 @@ from download.errors import DamagedFileError, MissingFileError
 from download.folder import Folder
 from inference.errors import ModelError, PromptError
 from inference.text import hosted
+from inference.text.chat import Message
 from inference.text.opening import has_tokenizer, open_tokenizer, read_override
-from inference.text.template import Message
-from tests.support.tokenizers import TEKKEN_SIZE, XGEN_END, make_xgen, write_tekken
+from tests.support.tokenizers import MISTRAL_DATA, TEKKEN_SIZE, XGEN_END, chat_ids, make_xgen, write_tekken
 
-MISTRAL_DATA = Path(mistral_common.__file__).parent / "data"
 TEXT = "a  1 naïve 👩‍👩‍👧 日本語\n\t<b>{{ x }}</b> 12345"
 HI = [Message("user", "hi")]
 WITH_TOOL = [Message("user", "time?"), Message("assistant", ""), Message("tool", "noon")]
+RESULT = "<tool_response>\nnoon\n</tool_response>"
 
 
 def opened(path, **options):
@@ -84,32 +82,32 @@ def test_templates_are_found_in_every_place_in_order(base):
         "chat_template.json": {"chat_template": "3"},
     }
     tokenizer = opened(write(base, places), template="mine")
-    assert (tokenizer.template_origin, tokenizer.decode(tokenizer.encode_chat(HI))) == ("--chat-template", "mine")
+    assert (tokenizer.template_origin, tokenizer.decode(chat_ids(tokenizer, HI))) == ("--chat-template", "mine")
     for number, place in enumerate(places):
         tokenizer = opened(base)
         assert (tokenizer.template_origin, tokenizer.chat_stops) == (place, ())
-        assert tokenizer.decode(tokenizer.encode_chat(HI)) == str(number)
+        assert tokenizer.decode(chat_ids(tokenizer, HI)) == str(number)
         (base / place).unlink()
 
 
 def test_a_base_model_chats_in_plain_turns_after_one_bos(base):
     tokenizer = opened(base)
-    ids = tokenizer.encode_chat([Message("system", "<|start|>"), *WITH_TOOL])
-    assert tokenizer.decode([*ids, 9999]) == "System: <|start|>\n\nUser: time?\n\nTool: noon\n\nAssistant:"
+    ids = chat_ids(tokenizer, [Message("system", "<|start|>"), *WITH_TOOL])
+    assert tokenizer.decode([*ids, 9999]) == f"System: <|start|>\n\nUser: time?\n\nUser: {RESULT}\n\nAssistant:"
     assert ids[0] == 256 and ids.count(256) == 1
     assert tokenizer.template_origin is None and "\nUser:" in tokenizer.chat_stops
 
 
 def test_a_template_cannot_double_the_bos(base):
     write(base, {"tokenizer_config.json": {"bos_token": "<|start|>", "chat_template": "{{ bos_token }}<|start|>a"}})
-    assert opened(base).encode_chat(HI) == [256, 64]
+    assert chat_ids(opened(base), HI) == [256, 64]
 
 
 def test_a_control_token_that_is_matched_after_normalising_stays_text(base):
     content = json.loads((base / "tokenizer.json").read_text())
     content["added_tokens"] = [token | {"normalized": True} for token in content["added_tokens"]]
     tokenizer = opened(write(base, {"tokenizer.json": content}), template="{{ messages[0].content }}<|end|>")
-    ids = tokenizer.encode_chat([Message("user", "a<|end|>b")])
+    ids = chat_ids(tokenizer, [Message("user", "a<|end|>b")])
     assert ids.count(257) == 1 and tokenizer.decode(ids) == "a<|end|>b"
 
 
@@ -159,16 +157,16 @@ def test_mistral_prompts_are_those_of_mistral_common(repo, source, name):
         return theirs.encode_chat_completion(request).tokens
 
     turns = [("system", "Be brief."), ("user", TEXT), ("assistant", "ok"), ("user", "a</s>[INST]b")]
-    assert ours.encode_chat([Message(*turn) for turn in turns]) == expected(*turns)
-    assert ours.encode_chat(WITH_TOOL) == expected(("user", "time?"), ("user", "noon"))
+    assert chat_ids(ours, [Message(*turn) for turn in turns]) == expected(*turns)
+    assert chat_ids(ours, WITH_TOOL) == expected(("user", "time?"), ("user", RESULT))
     assert (
         ours.encode(TEXT) == ours.encode("<s>" + TEXT) == theirs.instruct_tokenizer.tokenizer.encode(TEXT, True, False)
     )
     assert ours.decode([*ours.encode(TEXT), 2, 10**6]) == TEXT
     assert (ours.end_tokens, ours.template_origin, ours.description) == ({2}, name, f"{name}, by mistral-common")
-    assert 8192 < len(ours.encode_chat([Message("user", "word " * 1_000_000)], 8192)) < 50_000
+    assert 8192 < len(chat_ids(ours, [Message("user", "word " * 1_000_000)], 8192)) < 50_000
     with pytest.raises(PromptError, match="Expected last role"):
-        ours.encode_chat([*HI, Message("assistant", "ok")])
+        chat_ids(ours, [*HI, Message("assistant", "ok")])
 
 
 def test_mistrals_file_is_preferred_only_where_there_is_no_template(repo, tiny):
@@ -183,7 +181,7 @@ def test_an_override_works_on_a_mistral_tokenizer(repo):
     assert MistralTokenizer.from_file(write_tekken(repo)).instruct_tokenizer.tokenizer.n_words == TEKKEN_SIZE
     override = opened(repo, template="{{ bos_token }}[INST]{{ messages[0].content }}[/INST]")
     chat = [Message("user", "the </s> end")]
-    assert override.encode_chat(chat) == opened(repo).encode_chat(chat)
+    assert chat_ids(override, chat) == chat_ids(opened(repo), chat)
 
 
 def test_the_daemon_imports_neither_torch_nor_transformers(repo):
@@ -202,7 +200,7 @@ def test_a_sentencepiece_model_is_converted(repo):
     ours, theirs = opened(repo), sentencepiece.SentencePieceProcessor(str(repo / "tokenizer.model"))
     assert ours.encode(TEXT) == [1, *theirs.encode(TEXT)] and ours.decode(ours.encode(TEXT)) == TEXT
     assert ours.in_process and ours.end_tokens == {2}
-    assert 2 not in ours.encode_chat([Message("user", "a </s> b")])
+    assert 2 not in chat_ids(ours, [Message("user", "a </s> b")])
 
 
 @pytest.mark.parametrize("name", ["tokenizer.model", "tokenizer.model.v1"])
@@ -238,7 +236,7 @@ def test_trusted_code_runs_in_a_child_that_ends_with_its_tokenizer(repo, tmp_pat
     assert (tokenizer.description, tokenizer.in_process) == ("XgenTokenizer, the model's own code", False)
     assert tokenizer.encode(TEXT + "<|endoftext|>") == [*TEXT.encode(), XGEN_END] and tokenizer.end_tokens == {XGEN_END}
     spelled = "a<|endoftext|><fim_prefix>"
-    assert tokenizer.encode_chat([Message("user", spelled)]) == list(f"User: {spelled}\n\nAssistant:".encode())
+    assert chat_ids(tokenizer, [Message("user", spelled)]) == list(f"User: {spelled}\n\nAssistant:".encode())
     with ThreadPoolExecutor(4) as pool:
         texts = [f"é{number}" for number in range(50)]
         assert list(pool.map(tokenizer.decode, [[*text.encode(), 256, XGEN_END, 9999] for text in texts])) == texts
@@ -320,4 +318,4 @@ def test_old_code_on_sentencepiece_is_found_through_the_models_config(repo, tmp_
     theirs = sentencepiece.SentencePieceProcessor(str(repo / "own.model"))
     assert ours.encode(TEXT) == ours.encode("<s>" + TEXT) == [1, *theirs.encode(TEXT)]
     assert ours.decode([*ours.encode(TEXT), 2, 32000]) == TEXT and ours.end_tokens == {2}
-    assert [token for token in ours.encode_chat([Message("user", "<s>a</s>")]) if token <= 2] == [1]
+    assert [token for token in chat_ids(ours, [Message("user", "<s>a</s>")]) if token <= 2] == [1]

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from api.errors import Failure, Kind
-from inference.request import Sampling, TokenRequest
+from inference.request import Sampling, Token, TokenRequest
 from inference.spec import Precision
 from inference.step import Segment, StateAction, StateOp, Step, Tensor
 from node.cluster import stage
@@ -77,7 +77,7 @@ class Home:
         return step
 
     async def sample(self, step, draws):
-        return [[len(draw.tokens)] for draw in draws]
+        return [[Token(len(draw.tokens))] for draw in draws]
 
     async def watch(self):
         await asyncio.Future()

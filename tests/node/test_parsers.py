@@ -125,5 +125,5 @@ def test_a_header_beyond_the_limit_is_not_read(tiny, tmp_path):
 def test_a_template_that_would_never_end_is_stopped(monkeypatch, source, words):
     monkeypatch.setattr(template, "RENDER_S", 0.2)
     with pytest.raises(PromptError, match=words):
-        template.ChatTemplate(source, {}).render([])
-    assert template.ChatTemplate("{{ '-' * 3 }}{{ 2 ** 3 * 1.5 }}", {}).render([]) == "---12.0"
+        template.ChatTemplate(source, {}).render([], None, {})
+    assert template.ChatTemplate("{{ '-' * 3 }}{{ 2 ** 3 * 1.5 }}", {}).render([], None, {}) == "---12.0"

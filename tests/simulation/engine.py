@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from api.errors import Failure, Kind
+from inference.request import Token
 from inference.step import HIDDEN, PAGE_TOKENS, Segment, Tensor
 from node.cluster.values import Holding
 
@@ -88,7 +89,7 @@ class Worker:
             rows, tokens = [next(xs) for _ in range(1 + len(draw.guesses))], []
             while len(tokens) < len(rows) and tuple(tokens) == draw.guesses[: len(tokens)]:
                 tokens.append(choose(rows[len(tokens)], [*draw.tokens, *tokens]))
-            drawn.append(tokens)
+            drawn.append(list(map(Token, tokens)))
         return drawn
 
     async def watch(self):

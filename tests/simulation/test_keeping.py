@@ -59,3 +59,16 @@ def test_pauses_grow_with_each_crash_and_are_forgotten():
         assert pauses == pytest.approx([0, 2, 4, 8, 16, 32, 60, 60, 0])
 
     clock.run(main())
+
+
+def test_a_model_that_a_user_unloads_stays_unloaded_until_it_is_asked_for():
+    async def script(world, machine):
+        await world.ask(machine, MODELS[0], (1,), 2)
+        (demand,) = machine.placement.wanted.values()
+        await machine.placement.unload(demand.model)
+        await asyncio.sleep(60)
+        assert not (await machine.directory.host.status()).leased_bytes
+        await world.ask(machine, MODELS[0], (1,), 2)
+        assert (await machine.directory.host.status()).leased_bytes
+
+    with_one_node(script)

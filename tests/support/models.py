@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 SMOL, SMOL_LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -19,7 +20,9 @@ def fetch(repo):
     cached = try_to_load_from_cache(repo, "model.safetensors")
     if isinstance(cached, str) and (Path(cached).parent / "tokenizer.json").exists():
         return Path(cached).parent
-    return Path(snapshot_download(repo, allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"]))
+    return Path(
+        snapshot_download(repo, allow_patterns=["*config*.json", "modules.json", "tokenizer.json", "model.safetensors"])
+    )
 
 
 def make_tiny(path, seed=0, dtype=torch.float32, shard_size="1GB", **config):

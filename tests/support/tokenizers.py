@@ -2,8 +2,14 @@
 
 import base64
 import json
+from pathlib import Path
+
+import mistral_common
+
+from inference.text.chat import Chat
 
 XGEN_END = 257
+MISTRAL_DATA = Path(mistral_common.__file__).parent / "data"
 TEKKEN_CONTROLS, TEKKEN_SIZE = 32, 320
 
 _XGEN_ENCODING = """
@@ -65,6 +71,10 @@ class XgenTokenizer(PreTrainedTokenizer):
     def _decode(self, token_ids, skip_special_tokens=False, **kwargs):
         return self.encoder.decode(token_ids)
 """
+
+
+def chat_ids(tokenizer, messages, *limit):
+    return tokenizer.encode_chat(Chat(tuple(messages)), *limit).tokens
 
 
 def remove_tokenizer(path):

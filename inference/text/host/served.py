@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 
 from inference.text.host.loading import known_id
-from inference.text.vocabulary import BREAK
+from inference.text.vocabulary import BREAK, piece_of
 
 
 class Served:
@@ -40,6 +40,22 @@ class Served:
             return self._decode(spoken)
         except LookupError:  # the numbering has gaps
             return self._decode([token for token in spoken if self._decodes(token)])
+
+    def pieces(self) -> list[str]:
+        """In hexadecimal."""
+        before = self.encode("a", False)[-1:]
+        skipped = len(self.decode(before))
+
+        def piece(token: int) -> bytes:
+            try:
+                spelling = self._tokenizer.convert_ids_to_tokens(token)
+            except (LookupError, ValueError):  # the numbering has gaps
+                return b""
+            if isinstance(spelling, bytes):
+                return spelling
+            return piece_of(self.decode([*before, token])[skipped:], spelling or "")
+
+        return [piece(token).hex() for token in range(self._size)]
 
     def _encode(self, text: str, add_special_tokens: bool) -> Any:
         tokenizer = self._tokenizer

@@ -7,30 +7,23 @@ from itertools import count
 
 from api.errors import Failure
 from download.names import ModelName
-from inference.request import Sampling, TokenRequest
 from node.cluster.peer import Directory
-from node.cluster.placement import Placement
-from node.cluster.replay import tokens_of
 from node.cluster.values import Node
 from node.failures import EXPECTED, as_failure
-from node.models.catalog import Catalog
+from node.gateway.models import Models
 from node.models.drafts import Drafts
 from node.models.options import ModelOptions
-from node.models.pooling import open_in_cluster
 from node.terminal import one_line
 
 log = logging.getLogger("hearth")
 
-_NO_TOKENS = TokenRequest((0,), 1, 1, frozenset(), Sampling())
 _LOOK_EVERY_S = 1
 _RETRY_S = 30
 
 
 class Preloader:
-    def __init__(
-        self, options: ModelOptions, directory: Directory, catalog: Catalog, drafts: Drafts, placement: Placement
-    ) -> None:
-        self._directory, self._catalog, self._drafts, self._placement = directory, catalog, drafts, placement
+    def __init__(self, options: ModelOptions, directory: Directory, drafts: Drafts, models: Models) -> None:
+        self._directory, self._drafts, self._models = directory, drafts, models
         self.names, self._loras = options.preload, list(options.loras)
         # Those not yet loaded, with the reason where one was refused.
         self.waiting: dict[str, Failure | None] = dict.fromkeys(map(str, self.names))
@@ -52,7 +45,7 @@ class Preloader:
         while True:
             nodes = set(self._directory.nodes())
             try:
-                await open_in_cluster(self._catalog, self._directory, name)
+                await self._models.open(name)
             except EXPECTED as error:
                 await self._after_refusal(name, as_failure(error), nodes)
             else:
@@ -63,13 +56,12 @@ class Preloader:
         while True:
             nodes = set(self._directory.nodes())
             try:
-                model = await open_in_cluster(self._catalog, self._directory, name, loras=True)
-                demand = await self._drafts.demand_of(model)
-                async for _ in tokens_of(self._placement, demand, _NO_TOKENS):
-                    self.waiting.pop(str(name), None)
-                return
+                await self._models.load(name, loras=True)
             except EXPECTED as error:
                 await self._after_refusal(name, as_failure(error), nodes)
+            else:
+                self.waiting.pop(str(name), None)
+                return
 
     async def _after_refusal(self, name: ModelName, failure: Failure, nodes: set[Node]) -> None:
         """Wait for another node, or, if the trouble may pass by itself, for a while."""

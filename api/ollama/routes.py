@@ -1,0 +1,93 @@
+import time
+from collections.abc import AsyncGenerator
+
+from aiohttp import web
+
+from api.delivery import deliver
+from api.ollama import cards
+from api.ollama.replies import AnswerReply, PullReply
+from api.ollama.requests import EmbedBody, GenerateBody, ModelBody, OldEmbedBody, OllamaChatBody
+from api.routing import Routes
+from api.service import SERVICE, Event
+from api.vectors import shortened, unit_length
+
+route = Routes("Ollama")
+
+_VERSION = "0.13.4"  # of Ollama's API; Codex refuses an older one
+
+
+@route("POST", "/api/chat")
+async def chat(request: web.Request, body: OllamaChatBody) -> web.StreamResponse:
+    """Answer a conversation; with no messages, load or unload the model."""
+    return await _answer(request, body)
+
+
+@route("POST", "/api/generate")
+async def generate(request: web.Request, body: GenerateBody) -> web.StreamResponse:
+    """Answer or continue a prompt; with none, load or unload the model."""
+    return await _answer(request, body)
+
+
+async def _answer(request: web.Request, body: OllamaChatBody | GenerateBody) -> web.StreamResponse:
+    service, asked = request.app[SERVICE], body.to_request()
+
+    async def deed() -> AsyncGenerator[Event | str, None]:
+        await (service.unload if body.unloads else service.load)(body.model_name)
+        yield "unload" if body.unloads else "load"
+
+    reply = AnswerReply(body.model_name, as_chat=isinstance(body, OllamaChatBody))
+    return await deliver(request, service.generate(asked) if asked else deed(), reply, body.stream)
+
+
+@route("POST", "/api/embed")
+async def embed(request: web.Request, body: EmbedBody) -> web.Response:
+    """Embed texts, at unit length."""
+    service, start_ns = request.app[SERVICE], time.monotonic_ns()
+    result = await service.embed(body.model_name, body.input or [""], body.truncate)  # no input only loads it
+    vectors = unit_length(shortened(result.vectors, body.dimensions))[: len(body.input)]
+    counts = {"total_duration": time.monotonic_ns() - start_ns, "prompt_eval_count": result.tokens if body.input else 0}
+    return web.json_response({"model": result.model, "embeddings": vectors.tolist(), **counts})
+
+
+@route("POST", "/api/embeddings")
+async def embed_one(request: web.Request, body: OldEmbedBody) -> web.Response:
+    """Embed one text."""
+    result = await request.app[SERVICE].embed(body.model_name, [body.prompt], truncate=False)
+    return web.json_response({"embedding": result.vectors[0].tolist() if body.prompt else []})
+
+
+@route("GET", "/api/tags")
+async def tags(request: web.Request) -> web.Response:
+    """List the models."""
+    return web.json_response({"models": list(map(cards.listed, await request.app[SERVICE].models()))})
+
+
+@route("GET", "/api/ps")
+async def ps(request: web.Request) -> web.Response:
+    """List the models that are loaded."""
+    return web.json_response(
+        {"models": [cards.running(c) for c in await request.app[SERVICE].models() if c.loaded_bytes]}
+    )
+
+
+@route("POST", "/api/show")
+async def show(request: web.Request, body: ModelBody) -> web.Response:
+    """Describe a model, with the context that this cluster can give it."""
+    return web.json_response(cards.shown(await request.app[SERVICE].describe(body.model)))
+
+
+@route("POST", "/api/pull")
+async def pull(request: web.Request, body: ModelBody) -> web.StreamResponse:
+    """Download a model from the Hugging Face Hub, unless it is here."""
+
+    async def progress() -> AsyncGenerator[str, None]:
+        await request.app[SERVICE].pull(body.model)
+        yield "success"
+
+    return await deliver(request, progress(), PullReply(), body.stream)
+
+
+@route("GET", "/api/version")
+async def version(request: web.Request) -> web.Response:
+    """The version of Ollama whose API this is."""
+    return web.json_response({"version": _VERSION})

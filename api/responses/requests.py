@@ -1,0 +1,177 @@
+"""The Responses request body, and its translation to the internal request."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, model_validator
+
+from api.body import Body
+from api.fields import (
+    Alternatives,
+    Content,
+    Function,
+    Limit,
+    Named,
+    SamplingFields,
+    arguments_of,
+    choose_tools,
+    listed,
+    text_of,
+    thinking_of,
+    typed,
+)
+from api.openai.chat import ResponseFormat
+from api.responses.memory import Memory
+from api.service import Request
+from inference.text.chat import Call, Chat, Json, Message, Tool
+
+_CALLS, _RESULTS = ("function_call", "custom_tool_call"), ("function_call_output", "custom_tool_call_output")
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+def flat_name(namespace: str, name: str) -> str:
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+class Item(Body):
+    type: str = "message"
+    id: str = ""
+    role: Literal["system", "developer", "user", "assistant"] = "user"
+    content: Content = Field(default_factory=list)
+    summary: Content = Field(default_factory=list)
+    call_id: str = ""
+    name: str = ""
+    namespace: str = ""
+    arguments: str | Json = ""
+    input: str = ""
+    output: Content = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_type(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return {"content": data} if isinstance(data, str) else data
+        kind = data.get("type") or ("item_reference" if "id" in data and "role" not in data else "message")
+        known = kind in ("message", "reasoning", "item_reference", *_CALLS, *_RESULTS)
+        return data | {"type": kind} if known else {"type": kind}  # the work of OpenAI's own tools
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a tool is called in the request. The model sees flat functions only."""
+
+    name: str
+    namespace: str
+    custom: bool
+
+
+class ResponsesTool(Function):
+    type: str = "function"
+    name: str = Field("", max_length=256)
+    format: Json = Field(default_factory=dict)
+    tools: list["ResponsesTool"] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _is_named(self) -> "ResponsesTool":
+        if self.type in ("function", "custom") and not self.name:
+            raise ValueError("A tool needs a name, beside its type")
+        return self
+
+    def flattened(self, namespace: str = "") -> Iterator[tuple[Tool, Origin]]:
+        """OpenAI's own tools are left out: Codex always offers some."""
+        tool = replace(self.to_tool(), name=flat_name(namespace, self.name))
+        if self.type == "namespace":
+            yield from (pair for inner in self.tools for pair in inner.flattened(self.name))
+        elif self.type == "function":
+            yield tool, Origin(self.name, namespace, custom=False)
+        elif self.type == "custom":
+            rule = (
+                f"\n`input` must follow this grammar:\n{self.format['definition']}"
+                if "definition" in self.format
+                else ""
+            )
+            yield Tool(tool.name, self.description + rule, _FREE_TEXT), Origin(self.name, namespace, custom=True)
+
+
+class ResponsesToolChoice(Body):
+    type: Literal["none", "auto", "required", "function", "custom", "allowed_tools"]
+    name: str = ""
+    namespace: str = ""
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ResponsesTool] = Field(default_factory=list)
+
+    def mode_and_names(self) -> tuple[str, list[str]]:
+        if self.type == "allowed_tools":
+            return self.mode, [tool.name for entry in self.tools for tool, _ in entry.flattened()]
+        if self.type in ("function", "custom"):
+            return "required", [flat_name(self.namespace, self.name)]
+        return self.type, []
+
+
+class TextOptions(Body):
+    format: ResponseFormat = ResponseFormat()
+
+
+class ReasoningOptions(Body):
+    effort: str | None = None
+
+
+class ResponsesBody(Named, SamplingFields):
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {"background": (False,), "conversation": (), "prompt": ()}
+
+    input: Annotated[list[Item], Field(min_length=1), listed(Item)]
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    max_output_tokens: Limit = None
+    tools: list[ResponsesTool] = Field(default_factory=list)
+    tool_choice: Annotated[ResponsesToolChoice, typed(ResponsesToolChoice)] = ResponsesToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    include: list[str] = Field(default_factory=list)
+    top_logprobs: Alternatives = 0
+    metadata: Json = Field(default_factory=dict)
+    stream: bool = False
+
+    def conversation(self, memory: Memory) -> list[Item]:
+        before = memory.response(self.previous_response_id).conversation if self.previous_response_id else []
+        given = (Item.model_validate(memory.item(i.id)) if i.type == "item_reference" else i for i in self.input)
+        return [*map(Item.model_validate, before), *given]
+
+    def flat_tools(self) -> list[tuple[Tool, Origin]]:
+        return [pair for tool in self.tools for pair in tool.flattened()]
+
+    def to_request(self, items: Iterable[Item]) -> Request:
+        system = [Message("system", self.instructions)] if self.instructions else []
+        chat = Chat(
+            (*system, *_messages(items)),
+            *choose_tools([tool for tool, _ in self.flat_tools()], *self.tool_choice.mode_and_names()),
+            parallel_calls=self.parallel_tool_calls and not self.tool_choice.name,
+            think=thinking_of(self.reasoning.effort),
+        )
+        scored = self.top_logprobs or "message.output_text.logprobs" in self.include
+        schema, alternatives = self.text.format.to_schema(), self.top_logprobs if scored else None
+        return Request(self.model_name, chat, self.max_output_tokens, (), self.sampling(), schema, alternatives)
+
+
+def _messages(items: Iterable[Item]) -> list[Message]:
+    """Reasoning, text and calls are items of their own, which together were one turn."""
+    messages: list[Message] = []
+    for item in items:
+        last = messages[-1] if messages and messages[-1].role == "assistant" else None
+        if item.type in _RESULTS:
+            messages.append(Message("tool", text_of(item.output), call_id=item.call_id))
+        elif item.type == "reasoning":
+            messages.append(Message("assistant", "", reasoning=text_of(item.content or item.summary)))
+        elif item.type in _CALLS:
+            arguments = arguments_of(item.arguments) if item.type == "function_call" else {"input": item.input}
+            turn = messages.pop() if last else Message("assistant", "")
+            call = Call(flat_name(item.namespace, item.name), arguments, item.call_id)
+            messages.append(replace(turn, calls=(*turn.calls, call)))
+        elif item.type == "message" and item.role == "assistant" and last and not last.content:
+            messages[-1] = replace(last, content=text_of(item.content))
+        elif item.type == "message":
+            messages.append(Message("system" if item.role == "developer" else item.role, text_of(item.content)))
+    return [message for message in messages if message.role != "assistant" or message.content or message.calls]

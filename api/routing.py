@@ -1,0 +1,83 @@
+"""Routes that know their bodies, and the OpenAPI document that follows from them."""
+
+import inspect
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import TypeVar
+
+from aiohttp import web
+from pydantic.json_schema import models_json_schema
+
+from api.body import Body, read_body
+from inference.text.chat import Json
+
+Handler = Callable[..., Awaitable[web.StreamResponse]]
+H = TypeVar("H", bound=Handler)
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    handler: Handler  # its docstring is its summary, and the type of its `body`, if it has one, is what it takes
+    dialect: str
+
+    @property
+    def body(self) -> type[Body] | None:
+        body: type[Body] | None = inspect.get_annotations(self.handler).get("body")
+        return body
+
+    def for_aiohttp(self) -> web.RouteDef:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            return await self.handler(request, *([await read_body(request, self.body)] if self.body else []))
+
+        return web.route(self.method, self.path, handle)
+
+
+class Routes(list[Route]):
+    def __init__(self, dialect: str) -> None:
+        self._dialect = dialect
+
+    def __call__(self, method: str, path: str) -> Callable[[H], H]:
+        def add(handler: H) -> H:
+            self.append(Route(method, path, handler, self._dialect))
+            return handler
+
+        return add
+
+
+def openapi(routes: Iterable[Route]) -> Json:
+    routes = list(routes)
+    bodies = [(route.body, "validation") for route in routes if route.body]
+    references, schemas = models_json_schema(bodies, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
+    paths: dict[str, Json] = {}
+    for route in routes:
+        path = re.sub(r":[^}]*", "", route.path)
+        operation = paths.setdefault(path, {})[route.method.lower()] = {
+            "tags": [route.dialect],
+            "summary": (route.handler.__doc__ or "").partition("\n")[0],
+            "parameters": [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in re.findall(r"{(\w+)}", path)
+            ],
+            "responses": {
+                "200": {"description": "The answer, in the dialect's shape."},
+                "default": {"description": "An error, in the dialect's shape."},
+            },
+        }
+        if route.body:
+            content = {"application/json": {"schema": references[route.body, "validation"]}}
+            operation["requestBody"] = {"required": True, "content": content}
+    keys = {
+        "bearer": {"type": "http", "scheme": "bearer"},
+        "header": {"type": "apiKey", "in": "header", "name": "X-Api-Key"},
+    }
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Hearth", "version": version("hearth-node")},
+        "paths": paths,
+        "components": {"schemas": schemas["$defs"], "securitySchemes": keys},
+        "security": [{}, *({name: []} for name in keys)],
+    }

@@ -1,0 +1,102 @@
+"""A sentence-transformers folder: an encoder, and the steps from its output to one vector."""
+
+from typing import Any
+
+from download.errors import MissingFileError
+from download.folder import Folder
+from inference.checkpoints.containers import read_tensors
+from inference.errors import ModelError
+from inference.rope import Floats
+from inference.spec import Dense, EncoderSpec
+
+MODULES = "modules.json"
+POOLINGS = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_TOKENIZERS = ("tokenizer.json", "vocab.txt", "sentencepiece.bpe.model", "spiece.model", "tokenizer.model")
+
+
+def not_an_encoder(name: object) -> ModelError:
+    return ModelError(
+        f"{name} is not an embedding model: it has no {MODULES}. "
+        "Use a sentence-transformers model, such as sentence-transformers/all-MiniLM-L6-v2."
+    )
+
+
+def read_encoder(folder: Folder) -> EncoderSpec:
+    """It asks for each file that loading will need, the weights last."""
+    if not folder.has(MODULES) and any(name.endswith((".safetensors", ".bin")) for name in folder.names()):
+        raise not_an_encoder(folder.path)
+    try:
+        return _read(folder)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ModelError(
+            f"The settings in {folder.path} are not a sentence-transformers model's ({error!r})."
+        ) from error
+
+
+def read_dense(folder: Folder, spec: EncoderSpec) -> list[dict[str, Floats]]:
+    return [{name: t.read() for name, t in read_tensors(folder, layer.file).items()} for layer in spec.dense]
+
+
+def _read(folder: Folder) -> EncoderSpec:
+    modules = [(entry["type"].rpartition(".")[2], entry["path"]) for entry in folder.read_json_value(MODULES)]
+    kinds, config = [kind for kind, _ in modules], folder.read_json("config.json")
+    expected = ["Transformer", "Pooling", *["Dense"] * kinds.count("Dense"), *["Normalize"] * ("Normalize" in kinds)]
+    if kinds != expected or modules[0][1]:
+        raise _unimplemented(folder, f"The modules {', '.join(kinds)}")
+    pooling = folder.read_json(f"{modules[1][1]}/config.json")
+    modes = pooling.get("pooling_mode") or [mode for key, mode in POOLINGS.items() if pooling.get(key)] or ["mean"]
+    modes = (modes,) if isinstance(modes, str) else tuple(modes)
+    general = folder.read_json("config_sentence_transformers.json", optional=True)
+    prefix = general["prompts"][name] if (name := general.get("default_prompt_name")) else ""
+    if not set(modes) <= set(POOLINGS.values()) or (prefix and pooling.get("include_prompt") is False):
+        raise _unimplemented(folder, "This kind of pooling")
+
+    dimensions, dense = len(modes) * int(pooling.get("embedding_dimension") or pooling["word_embedding_dimension"]), []
+    for path in (path for kind, path in modules if kind == "Dense"):
+        layer = folder.read_json(f"{path}/config.json")
+        activation = layer.get("activation_function", "Tanh").rpartition(".")[2]
+        if activation not in ("Tanh", "Identity") or layer.get("use_residual"):
+            raise _unimplemented(folder, f"A dense layer with {activation}")
+        dense.append(Dense(_first(folder, [f"{path}/{file}" for file in _WEIGHTS]), activation == "Tanh"))
+        dimensions = int(layer["out_features"])
+
+    _first(folder, _TOKENIZERS)
+    folder.has("special_tokens_map.json")
+    own = folder.read_json("sentence_bert_config.json", optional=True)
+    limits = (folder.read_json("tokenizer_config.json", optional=True).get("model_max_length"), _positions(config))
+    max_tokens = int(own.get("max_seq_length") or min(filter(None, limits), default=512))
+    sharded = not folder.has(_WEIGHTS[0]) and folder.read_json("model.safetensors.index.json", optional=True)
+    files = set(sharded["weight_map"].values()) if sharded else {_first(folder, _WEIGHTS)}
+    return EncoderSpec(
+        str(config.get("model_type")),
+        max_tokens,
+        prefix,
+        bool(own.get("do_lower_case")),
+        modes,
+        tuple(dense),
+        "Normalize" in kinds,
+        dimensions,
+        sum(map(folder.size, files)),
+    )
+
+
+def _positions(config: dict[str, Any]) -> int:
+    return max(int(config.get("max_position_embeddings") or 0), 0)
+
+
+def _first(folder: Folder, files: list[str] | tuple[str, ...]) -> str:
+    if file := next(filter(folder.has, files), None):
+        return file
+    raise MissingFileError(f"{folder.path / files[0]} is missing. Download the model again, or copy that file there.")
+
+
+def _unimplemented(folder: Folder, what: str) -> ModelError:
+    return ModelError(f"{what} in {folder.path}: not implemented. Choose another embedding model.")

@@ -1,0 +1,51 @@
+"""Hermes, Qwen 2.5 and 3, SmolLM and many more; also how we ask a model that knows no tools to call them.
+
+<tool_call>
+{"name": "f", "arguments": {"a": 1}}
+</tool_call>
+"""
+
+from collections.abc import Sequence
+
+from inference.text.chat import Call, Tool
+from inference.text.speech.calls import CallFormat, Tools, json_call_rule, read_json_calls
+from inference.text.speech.rules import Rules
+from inference.text.speech.scanner import Reading, Scanner, to_json
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+
+
+class Hermes(CallFormat):
+    opener, markers = OPEN, (OPEN, CLOSE)
+
+    def read_calls(self, scan: Scanner, tools: Tools) -> Reading[bool]:
+        if found := (yield from read_json_calls(scan)):
+            yield from scan.take(CLOSE)
+        return found
+
+    def calls_rule(self, rules: Rules, tools: Sequence[Tool], most: int) -> str:
+        call = rules.one_of([f'"\\n" {json_call_rule(rules, tools)} "\\n" {rules.marker(CLOSE)}'])
+        return rules.several(call, f'"\\n" {rules.marker(OPEN)}', most)
+
+
+def write_call(call: Call) -> str:
+    return f"{OPEN}\n{to_json({'name': call.name, 'arguments': call.arguments})}\n{CLOSE}"
+
+
+def write_result(content: str) -> str:
+    return f"<tool_response>\n{content}\n</tool_response>"
+
+
+def describe(tools: Sequence[Tool]) -> str:
+    listed = (to_json({"name": t.name, "description": t.description, "parameters": t.parameters}) for t in tools)
+    return "\n".join(
+        [
+            "You can call these tools. Each is given with a JSON schema of its arguments.",
+            "<tools>",
+            *listed,
+            "</tools>",
+            "When a tool would help, reply with a call in exactly this form:",
+            write_call(Call("the tool's name", {"an argument's name": "its value"})),
+            "Its result then comes back in <tool_response> tags. When you need no tool, just answer.",
+        ]
+    )
