@@ -1,5 +1,6 @@
 """Which tokens a grammar allows next, by llguidance. This runs in the driver's worker, beside the sampler."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from inference.request import Draw, Lexicon
 from inference.step import STEP_SEQUENCES
 
 _CONTROL = b"\xff"  # llguidance's mark for a token that is no text; no UTF-8 has this byte
+_MOST_DIGITS = 17  # in a row, in a JSON number: all that a double holds. A small model can go on with zeros for ever
 
 
 class _Pieces:
@@ -27,33 +29,51 @@ class _Pieces:
         return []
 
 
+class _Vocabulary:
+    def __init__(self, lexicon: Lexicon) -> None:
+        self.tokenizer, self._pieces = LLTokenizer(TokenizerWrapper(_Pieces(lexicon))), lexicon.pieces
+        self._digits = [token for token, piece in enumerate(lexicon.pieces) if piece.isdigit()]
+        self._in_strings = [token for token, piece in enumerate(lexicon.pieces) if piece in (b'"', b"x")]
+
+    def end_long_number(self, answer: Sequence[int], allowed: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        tail = b"".join(self._pieces[token] for token in answer[-_MOST_DIGITS:])[-_MOST_DIGITS:]
+        if len(tail) < _MOST_DIGITS or not tail.isdigit() or allowed[self._in_strings].any():
+            return allowed
+        others = allowed.copy()
+        others[self._digits] = False
+        return others if others.any() else allowed
+
+
 class Constraints:
     """Matchers are only a cache. One that is missing, as after a failover, is rebuilt from the answer so far."""
 
     def __init__(self) -> None:
-        self._tokenizers: dict[str, LLTokenizer] = {}
+        self._vocabularies: dict[str, _Vocabulary] = {}
         self._matchers: dict[int, tuple[LLMatcher, int]] = {}  # by sequence, with the position reached; oldest first
 
     def learn(self, lexicon: Lexicon) -> None:
-        if lexicon.id not in self._tokenizers:
-            self._tokenizers[lexicon.id] = LLTokenizer(TokenizerWrapper(_Pieces(lexicon)))
+        if lexicon.id not in self._vocabularies:
+            self._vocabularies[lexicon.id] = _Vocabulary(lexicon)
 
-    def allowed(self, draw: Draw, vocabulary: int) -> NDArray[np.bool_]:
+    def allowed(self, draw: Draw, size: int) -> NDArray[np.bool_]:
         """It follows only tokens that were drawn, never guesses, so there is nothing to roll back."""
         assert draw.grammar
-        if (tokenizer := self._tokenizers.get(draw.grammar.lexicon_id)) is None:
+        if (vocabulary := self._vocabularies.get(draw.grammar.lexicon_id)) is None:
             raise StepError("A request's grammar names a vocabulary that was not sent.")
         if draw.sequence not in self._matchers:
-            self._matchers[draw.sequence] = LLMatcher(tokenizer, draw.grammar.source, log_level=0), draw.prompt_length
+            self._matchers[draw.sequence] = (
+                LLMatcher(vocabulary.tokenizer, draw.grammar.source, log_level=0),
+                draw.prompt_length,
+            )
         matcher, position = self._matchers.pop(draw.sequence)
         matcher.consume_tokens(list(draw.tokens[position:]))
         self._matchers[draw.sequence] = matcher, len(draw.tokens)
         if len(self._matchers) > 2 * STEP_SEQUENCES:
             del self._matchers[next(iter(self._matchers))]
 
-        bits, allowed = np.frombuffer(matcher.compute_bitmask(), np.uint8), np.zeros(vocabulary, np.bool_)
+        bits, known = np.frombuffer(matcher.compute_bitmask(), np.uint8), vocabulary.tokenizer.vocab_size - 1
+        allowed = np.zeros(max(size, known), np.bool_)  # a model's and its tokenizer's sizes often differ
         if not matcher.is_error():
-            known = min(vocabulary, tokenizer.vocab_size - 1)
             allowed[:known] = np.unpackbits(bits, count=known, bitorder="little")
-            allowed[[token for token in draw.end_tokens if token < vocabulary]] = matcher.is_accepting()
-        return allowed
+            allowed[[token for token in draw.end_tokens if token < size]] = matcher.is_accepting()
+        return vocabulary.end_long_number(draw.tokens[draw.prompt_length :], allowed)[:size]

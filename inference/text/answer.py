@@ -1,6 +1,7 @@
 """From an answer's tokens to its parts: text, reasoning and calls."""
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 from inference.request import Finish, Token
 from inference.text.chat import Chat
@@ -22,7 +23,7 @@ class AnswerReader:
         self._parser = Parser(chat[1], chat[0]) if chat else None
         markers = chat[1].markers(chat[0]) if chat else set()
         self._markers = {token: spelling for spelling, token in tokenizer.controls.items() if spelling in markers}
-        self._one_call = bool(chat and not chat[0].parallel_calls)
+        self._chat, self._taught = (chat[0], chat[1].taught) if chat else (Chat(()), False)
         self._tokens = self._calls = self.reasoning_tokens = 0
         self.finish: Finish | None = None
 
@@ -31,24 +32,32 @@ class AnswerReader:
         return self._stops.stopped
 
     def push(self, token: Token) -> list[Part]:
-        if token.finish is Finish.STOP:
-            text = ""
-        elif token.id in self._markers:
-            text = self._text.interrupt() + self._markers[token.id]
-        else:
-            text = self._text.push(token.id)
-        text += self._text.flush() if token.finish else ""
         self._tokens += 1
-        self.finish, parts = token.finish, list[Part]()
+        self.finish, text, parts = token.finish, self._text_of(token), list[Part]()
         for part in self._parser.push(text, last=bool(token.finish)) if self._parser else [Text(text)]:
-            is_text, is_call = isinstance(part, Text), isinstance(part, CallStart)
-            parts.append(Text(self._stops.push(part.text) if isinstance(part, Text) else self._stops.flush()))
-            if self._stops.stopped or (is_call and self._calls and self._one_call):
+            parts.append(Text(self._stops.push(part.text) if self._is_said(part) else self._stops.flush()))
+            if self._stops.stopped or self._is_too_much(part):
                 self.finish = Finish.STOP
                 break
-            self._calls += is_call
+            parts += [] if isinstance(part, Text) else [part]
+            self._calls += isinstance(part, CallStart)
             self.reasoning_tokens = self._tokens if isinstance(part, Reasoning) else self.reasoning_tokens
-            parts += [] if is_text else [part]
         if self.finish:
             parts.append(Text(self._stops.flush()))
         return [part for part in parts if part != Text("")]
+
+    def _text_of(self, token: Token) -> str:
+        if token.finish is Finish.STOP:
+            return self._text.flush()
+        if token.id in self._markers:
+            return self._text.interrupt() + self._markers[token.id]
+        return self._text.push(token.id) + (self._text.flush() if token.finish else "")
+
+    def _is_said(self, part: Part) -> TypeGuard[Text]:
+        """Where a call is required, text can only be the start of one that was cut off."""
+        return isinstance(part, Text) and not self._chat.must_call and not self._is_too_much(part)
+
+    def _is_too_much(self, part: Part) -> bool:
+        """After a call, a model that was only told of tools goes on to invent the result."""
+        second_call = isinstance(part, CallStart) and not self._chat.parallel_calls
+        return bool(self._calls) and (second_call or (isinstance(part, Text) and self._taught))

@@ -213,3 +213,9 @@ def test_filling_in_the_middle_needs_its_tokens(marked, tiny):
     assert marked.spell(marked.encode_infill("a{", "}b")) == "[SUFFIX]}b[PREFIX]a{"
     with pytest.raises(PromptError, match="suffix"):
         opened(tiny, None).encode_infill("a", "b")
+
+
+def test_a_model_that_was_only_told_of_tools_is_stopped_before_it_invents_a_result(tiny):
+    call, tokenizer = '<tool_call>{"name": "weather"}</tool_call>\n', opened(tiny, template())
+    assert read(tokenizer, f"Well. {call}{call}<tool_response>{call}") == ("", "Well.", "{}{}", 2)
+    assert read(tokenizer, "<tool_call>{", must_call=("weather",)) == ("", "", "", 0)

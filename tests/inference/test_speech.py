@@ -61,6 +61,8 @@ ANSWERS = [
     ("hermes", f'<tool_call>[{{"arguments": {J}, "name": "f"}}, {{"name": "g.h", "arguments": "{{}}"}}]', [F, G]),
     ("hermes", "Write \n<tool_call> and {then} <think>", ["Write \n<tool_call> and {then} <think>"]),
     ("hermes", '<tool_call>{"name": "f", "arguments": {"n": 1</tool_call>Oops', [("f", None), "Oops"]),
+    ("hermes", f'{{"name": "f", "arguments": {J}}}\n', [F]),
+    ("hermes", '[{"name": "Bob"}]', ['[{"name": "Bob"}]']),
     ("hermes", "<think>never ends ", [{"never ends "}]),
     ("hermes", "<think>\n\n</think>\n\nHi", ["Hi"]),
     ("xml", f"Look:\n\n{XML}\n<tool_call>\n<function=g.h>\n</function>\n</tool_call>", ["Look:", F, G]),
@@ -222,7 +224,7 @@ def test_one_named_call_or_a_schema_or_the_models_own_choice(name):
     assert kinds(Chat((), TOOLS, ("either",), parallel_calls=False), None) == {("either",)}
     assert kinds(Chat(()), STRICT) == {("text",)}
     assert kinds(Chat((), TOOLS[1:2], parallel_calls=False), STRICT) == {("text",), ("either",)}
-    assert {("text",), ("either",)} <= {kind[-1:] for kind in kinds(Chat((), TOOLS[1:2]), None)}
+    assert {"text", "either"} == {kind for answer in kinds(Chat((), TOOLS[1:2]), None) for kind in answer}
 
 
 def test_a_model_that_knows_its_tools_is_left_free_unless_one_is_strict():
@@ -254,3 +256,19 @@ def test_a_schema_in_several_parts_keeps_the_properties_of_each():
     schema = {"allOf": [{"type": "object", "properties": {key: {"const": 1}}, "required": [key]} for key in "ab"]}
     for (text,) in wander(Style(Hermes()), Chat(()), schema, False, 3):
         jsonschema.validate(json.loads(text.text), schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "start", "length"),
+    [
+        ({"type": "number"}, "[1.", 17),
+        ({"type": "string"}, '["', 50),
+        ({"type": "integer", "minimum": 10**15}, "[1", 16),
+    ],
+)
+def test_a_model_that_loves_zeros_ends_its_number_but_may_fill_a_string(schema, start, length):
+    (constraints := Constraints()).learn(Lexicon("id", tuple(bytes([byte]) for byte in range(128))))
+    grammar, text = Grammar(Style(Hermes()).grammar(Chat(()), {"items": schema}, {}), "id"), b" " + start.encode()
+    while text.count(b"0") < 50 and constraints.allowed(Draw(tuple(text), 1, Sampling(), grammar=grammar), 128)[48]:
+        text += b"0"
+    assert text.count(b"0") == length

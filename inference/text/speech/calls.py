@@ -48,11 +48,11 @@ class CallFormat(ABC):
         """What follows the opener. False, with nothing emitted, if that is no call."""
 
     def answer_rule(self, rules: Rules, allowed: Allowed) -> str:
-        choices = [ANY_TEXT] if allowed.prose else [rules.json(allowed.schema)] if allowed.schema else []
-        if allowed.tools:
-            opening = rules.through(self.opener) if allowed.prose else rules.marker(self.opener)
-            choices.append(f"{opening} {self.calls_rule(rules, allowed.tools, allowed.most_calls)}")
-        return rules.one_of(choices)
+        calls = self.calls_rule(rules, allowed.tools, allowed.most_calls) if allowed.tools else ""
+        if allowed.prose:
+            return f"({rules.through(self.opener)} {calls})* {ANY_TEXT}"
+        choices = [rules.json(allowed.schema)] if allowed.schema else []
+        return rules.one_of([*choices, *[f"{rules.marker(self.opener)} {calls}"] * bool(calls)])
 
     @abstractmethod
     def calls_rule(self, rules: Rules, tools: Sequence[Tool], most: int) -> str:
@@ -62,6 +62,15 @@ class CallFormat(ABC):
 def read_name(scan: Scanner) -> Reading[str]:
     yield from scan.skip_space()
     return (yield from scan.while_(lambda character: not character.isspace() and character not in '<>[]{}()"'))
+
+
+def read_untagged(scan: Scanner, calls: Reading[bool] | None) -> Reading[None]:
+    """Try for calls with no opener, at the start of an answer."""
+    start = scan.at
+    if calls and (yield from calls):
+        yield from scan.skip_space()
+    else:
+        scan.at = start
 
 
 def read_json_calls(scan: Scanner, names: Container[str] | None = None) -> Reading[bool]:

@@ -8,7 +8,7 @@
 from collections.abc import Sequence
 
 from inference.text.chat import Call, Tool
-from inference.text.speech.calls import CallFormat, Tools, json_call_rule, read_json_calls
+from inference.text.speech.calls import CallFormat, Tools, json_call_rule, read_json_calls, read_untagged
 from inference.text.speech.rules import Rules
 from inference.text.speech.scanner import Reading, Scanner, to_json
 
@@ -17,6 +17,12 @@ OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 class Hermes(CallFormat):
     opener, markers = OPEN, (OPEN, CLOSE)
+
+    def read(self, scan: Scanner, tools: Tools) -> Reading[None]:
+        """Smaller models often forget the tags. A grammar does not see such a call, so its tool must not be strict."""
+        lenient = [name for name, tool in tools.items() if not tool.strict]
+        yield from read_untagged(scan, read_json_calls(scan, lenient) if lenient else None)
+        yield from super().read(scan, tools)
 
     def read_calls(self, scan: Scanner, tools: Tools) -> Reading[bool]:
         if found := (yield from read_json_calls(scan)):
@@ -37,6 +43,7 @@ def write_result(content: str) -> str:
 
 
 def describe(tools: Sequence[Tool]) -> str:
+    """It does not mention results: small models that read of them go on to invent one."""
     listed = (to_json({"name": t.name, "description": t.description, "parameters": t.parameters}) for t in tools)
     return "\n".join(
         [
@@ -44,8 +51,8 @@ def describe(tools: Sequence[Tool]) -> str:
             "<tools>",
             *listed,
             "</tools>",
-            "When a tool would help, reply with a call in exactly this form:",
-            write_call(Call("the tool's name", {"an argument's name": "its value"})),
-            "Its result then comes back in <tool_response> tags. When you need no tool, just answer.",
+            "To call one, reply in exactly this form:",
+            f'{OPEN}\n{{"name": "...", "arguments": {{...}}}}\n{CLOSE}',
+            "Call a tool only if the user asks for what it does. Otherwise answer normally.",
         ]
     )

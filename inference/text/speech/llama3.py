@@ -6,7 +6,7 @@
 from collections.abc import Sequence
 
 from inference.text.chat import Tool
-from inference.text.speech.calls import Allowed, CallFormat, Tools, json_call_rule, read_json_calls
+from inference.text.speech.calls import Allowed, CallFormat, Tools, json_call_rule, read_json_calls, read_untagged
 from inference.text.speech.qwen_xml import read_function
 from inference.text.speech.rules import Rules
 from inference.text.speech.scanner import Reading, Scanner
@@ -17,11 +17,7 @@ class Llama3(CallFormat):
     markers = (opener,)
 
     def read(self, scan: Scanner, tools: Tools) -> Reading[None]:
-        start = scan.at
-        if tools and (yield from self.read_calls(scan, tools)):
-            yield from scan.skip_space()
-        else:
-            scan.at = start
+        yield from read_untagged(scan, self.read_calls(scan, tools) if tools else None)
         yield from super().read(scan, tools)
 
     def read_calls(self, scan: Scanner, tools: Tools) -> Reading[bool]:

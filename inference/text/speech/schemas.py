@@ -5,7 +5,7 @@ Where a schema must hold exactly, a change here only ever narrows it, so every a
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -20,13 +20,18 @@ _CHILDREN = (*_CHOICES, "items", "prefixItems", "additionalProperties", "additio
 _FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _SAFE_NUMBER = 2**53 - 1  # llguidance refuses some larger bounds, and JavaScript rounds larger integers
 _SAY_NOTHING: Json = {"uniqueItems": False, "propertyNames": {"type": "string"}}
-# Given free whitespace, a small model can go on with it for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Given free whitespace, a small model can go on with it for ever. Given none, it cannot write as it learned to.
+_INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 
 
-def exact(schema: Json, what: str) -> Json:
-    narrowed = _narrowed(schema) | {"x-guidance": _LAYOUT}
+def answer_of(schema: Json) -> Json:
+    return _exact(schema, _INDENTED, "The answer's schema")
+
+
+def _exact(schema: Json, layout: Mapping[str, object], what: str) -> Json:
+    narrowed = _narrowed(schema) | {"x-guidance": layout}
     if problem := _problem(json.dumps(narrowed)):
         raise PromptError(f"{what} cannot be enforced: {problem}. Simplify it, or leave that part out.")
     return narrowed
@@ -36,10 +41,10 @@ def arguments_of(tool: Tool) -> Json:
     """Unless the tool is strict, what cannot be enforced is let go: an agent's tools are seldom its user's to edit."""
     schema = {"type": "object"} | tool.parameters
     if tool.strict:
-        return exact(schema, f"The schema of the strict tool {tool.name}")
+        return _exact(schema, _ONE_LINE, f"The schema of the strict tool {tool.name}")
     narrowed = _narrowed(schema)
     without_patterns = _rewritten(narrowed, lambda node: {k: v for k, v in node.items() if k != "pattern"})
-    attempts = (one | {"x-guidance": _LAYOUT | _LENIENT} for one in (narrowed, without_patterns, {"type": "object"}))
+    attempts = (one | {"x-guidance": _ONE_LINE | _LENIENT} for one in (narrowed, without_patterns, {"type": "object"}))
     return next(attempt for attempt in attempts if not _problem(json.dumps(attempt)))
 
 

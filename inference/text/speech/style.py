@@ -30,11 +30,13 @@ class Style:
         guarded = chat.tools and (self.taught or any(tool.strict for tool in chat.tools))
         if not (chat.must_call or schema is not None or (guarded and not chat.prefill)):
             return None
+        # A model that was only told of tools does not know when to stop, if all that it may write is another call.
+        several = chat.parallel_calls and not (self.taught and (chat.must_call or schema is not None))
         allowed = Allowed(
             tools=[tool for tool in chat.tools if tool.name in chat.must_call] or chat.tools,
-            most_calls=_MOST_CALLS if chat.parallel_calls else 1,
+            most_calls=_MOST_CALLS if several else 1,
             prose=not chat.must_call and schema is None,
-            schema=None if chat.must_call or schema is None else schemas.exact(schema, "The answer's schema"),
+            schema=None if chat.must_call or schema is None else schemas.answer_of(schema),
         )
         rules = Rules(controls)
         thoughts = self.thinking.rule(rules, self.opening == self.thinking.open) if self.thinking else ""
