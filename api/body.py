@@ -41,12 +41,9 @@ async def read_body(request: web.Request, model: type[B]) -> B:
                 Kind.INVALID, f"The request has more than {limits.JSON_MARKS:,} commas and brackets. Shorten it."
             )
         data = json.loads(body, parse_constant=lambda word: word)  # NaN is no JSON, and must not be sent on as such
-        if _is_too_deep(data):
+        if is_too_deep(data):
             raise RecursionError
-        # JavaScript cuts strings through the middle of an emoji. Such halves become U+FFFD.
-        data = json.loads(
-            json.dumps(data, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        )
+        data = whole_characters(data)
     except RecursionError as error:
         raise Failure(
             Kind.INVALID, f"The request's JSON is nested more than {limits.JSON_DEPTH} deep. Flatten it."
@@ -63,6 +60,13 @@ async def read_body(request: web.Request, model: type[B]) -> B:
         raise Failure(Kind.INVALID, f"{param}: {problem['msg'].removeprefix('Value error, ')}", param) from error
 
 
+def whole_characters(data: Any) -> Any:
+    """JavaScript cuts strings through the middle of an emoji. Such halves become U+FFFD."""
+    return json.loads(
+        json.dumps(data, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    )
+
+
 async def _read(request: web.Request) -> bytearray:
     body = bytearray()
     try:
@@ -77,7 +81,7 @@ async def _read(request: web.Request) -> bytearray:
     raise web.HTTPRequestEntityTooLarge(limits.BODY_BYTES, size)
 
 
-def _is_too_deep(data: object) -> bool:
+def is_too_deep(data: object) -> bool:
     level = [data]
     for _ in range(limits.JSON_DEPTH):
         children = (

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, model_validator
 
 from api import limits
-from api.body import Body
+from api.body import Body, is_too_deep, whole_characters
 from api.errors import Failure, Kind
 from inference.text.chat import Json, Tool
 from inference.text.speech.scanner import from_json
@@ -57,7 +57,8 @@ def text_of(content: list[TextPart]) -> str:
 def arguments_of(arguments: Json | str) -> Json:
     """Templates need an object. What a model once wrote wrongly comes back in the history, and is kept as text."""
     value = from_json(arguments or "{}") if isinstance(arguments, str) else arguments
-    return value if isinstance(value, dict) else {"arguments": arguments}
+    sound = isinstance(value, dict) and not is_too_deep(value)
+    return dict(whole_characters(value)) if sound else {"arguments": arguments}
 
 
 def thinking_of(effort: str | None) -> bool | str | None:

@@ -12,7 +12,7 @@ from inference.request import Draw, Lexicon
 from inference.step import STEP_SEQUENCES
 
 _CONTROL = b"\xff"  # llguidance's mark for a token that is no text; no UTF-8 has this byte
-_MOST_DIGITS = 17  # in a row, in a JSON number: all that a double holds. A small model can go on with zeros for ever
+_MOST_DIGITS = 32  # in a row, in a JSON number. A small model can go on with zeros for ever
 
 
 class _Pieces:
@@ -34,14 +34,16 @@ class _Vocabulary:
         self.tokenizer, self._pieces = LLTokenizer(TokenizerWrapper(_Pieces(lexicon))), lexicon.pieces
         self._digits = [token for token, piece in enumerate(lexicon.pieces) if piece.isdigit()]
         self._in_strings = [token for token, piece in enumerate(lexicon.pieces) if piece in (b'"', b"x")]
+        self._after_numbers = [
+            token for token, piece in enumerate(lexicon.pieces) if piece in (b",", b"]", b"}", b"\n")
+        ]
 
     def end_long_number(self, answer: Sequence[int], allowed: NDArray[np.bool_]) -> NDArray[np.bool_]:
         tail = b"".join(self._pieces[token] for token in answer[-_MOST_DIGITS:])[-_MOST_DIGITS:]
-        if len(tail) < _MOST_DIGITS or not tail.isdigit() or allowed[self._in_strings].any():
-            return allowed
-        others = allowed.copy()
-        others[self._digits] = False
-        return others if others.any() else allowed
+        if len(tail) == _MOST_DIGITS and tail.isdigit():
+            in_number = allowed[self._after_numbers].any() and not allowed[self._in_strings].any()
+            allowed[self._digits] &= not in_number
+        return allowed
 
 
 class Constraints:

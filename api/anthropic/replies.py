@@ -33,9 +33,10 @@ def error_body(failure: Failure, status: int | None = None) -> Json:
 
 
 class MessageReply(Reply[Event]):
-    def __init__(self, model: str | None, shows_thinking: bool) -> None:
+    def __init__(self, model: str | None, shows_thinking: bool, must_call: bool = False) -> None:
         """Unless it was asked for, reasoning is left out: programs take the first block for the answer."""
         self._answer, self._shows_thinking = Transcript(model), shows_thinking
+        self._must_call = must_call
         self._id, self._begun, self._beats = new_id("msg_"), False, 0
 
     def take(self, event: Event) -> Frames:
@@ -58,7 +59,7 @@ class MessageReply(Reply[Event]):
 
     def beat(self) -> Frames:
         self._beats += 1
-        if not self._answer.blocks and self._beats > _PINGS:
+        if not self._answer.blocks and self._beats > _PINGS and not self._must_call:
             return self.take(Text(""))
         return [*self._begin(), {"type": "ping"}, *([self._delta("")] if self._answer.blocks else [])]
 

@@ -16,7 +16,8 @@ route = Routes("Anthropic")
 async def messages(request: web.Request, body: MessagesBody) -> web.StreamResponse:
     """Answer a conversation."""
     events = request.app[SERVICE].generate(body.to_request())
-    return await deliver(request, events, MessageReply(body.model_name, body.thinks), body.stream)
+    reply = MessageReply(body.model_name, body.thinks, must_call=body.tool_choice.type in ("any", "tool"))
+    return await deliver(request, events, reply, body.stream)
 
 
 @route("POST", "/v1/messages/count_tokens")

@@ -41,14 +41,13 @@ class ChatCall(Body):
 
 
 class ChatMessage(Body):
-    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {"function_call": (), "audio": ()}
-
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content
     reasoning_content: Annotated[str, BeforeValidator(lambda value: value if isinstance(value, str) else "")] = Field(
         "", validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
     tool_calls: list[ChatCall] = Field(default_factory=list)
+    function_call: CalledFunction | None = None  # the older form
     tool_call_id: str = ""
     name: str = ""
 
@@ -61,7 +60,8 @@ class ChatMessage(Body):
     def to_message(self) -> Message:
         role, text = "system" if self.role == "developer" else self.role, text_of(self.content)
         if role == "assistant":
-            return Message(role, text, tuple(call.to_call() for call in self.tool_calls), self.reasoning_content)
+            calls = self.tool_calls + ([ChatCall(function=self.function_call)] if self.function_call else [])
+            return Message(role, text, tuple(call.to_call() for call in calls), self.reasoning_content)
         return Message(role, text, call_id=self.tool_call_id, tool_name=self.name if role == "tool" else "")
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
 from api.body import Body
+from api.errors import Failure, Kind
 from api.fields import (
     Alternatives,
     Content,
@@ -53,8 +55,11 @@ class Item(Body):
         if not isinstance(data, dict):
             return {"content": data} if isinstance(data, str) else data
         kind = data.get("type") or ("item_reference" if "id" in data and "role" not in data else "message")
-        known = kind in ("message", "reasoning", "item_reference", *_CALLS, *_RESULTS)
-        return data | {"type": kind} if known else {"type": kind}  # the work of OpenAI's own tools
+        if kind in ("message", "reasoning", "item_reference", *_CALLS, *_RESULTS):
+            return data | {"type": kind}
+        if str(kind).endswith(("_call", "_output", "_list_tools", "_request", "_response")):
+            return {"type": kind}  # the work of OpenAI's own tools
+        return {"content": [data]}  # a part without its message, which is refused unless it is text
 
 
 @dataclass(frozen=True)
@@ -145,8 +150,10 @@ class ResponsesBody(Named, SamplingFields):
 
     def to_request(self, items: Iterable[Item]) -> Request:
         system = [Message("system", self.instructions)] if self.instructions else []
+        if not (messages := (*system, *_messages(items))):
+            raise Failure(Kind.INVALID, "input: It holds no message. Give one.", "input")
         chat = Chat(
-            (*system, *_messages(items)),
+            messages,
             *choose_tools([tool for tool, _ in self.flat_tools()], *self.tool_choice.mode_and_names()),
             parallel_calls=self.parallel_tool_calls and not self.tool_choice.name,
             think=thinking_of(self.reasoning.effort),
@@ -159,19 +166,24 @@ class ResponsesBody(Named, SamplingFields):
 def _messages(items: Iterable[Item]) -> list[Message]:
     """Reasoning, text and calls are items of their own, which together were one turn."""
     messages: list[Message] = []
-    for item in items:
-        last = messages[-1] if messages and messages[-1].role == "assistant" else None
-        if item.type in _RESULTS:
-            messages.append(Message("tool", text_of(item.output), call_id=item.call_id))
-        elif item.type == "reasoning":
-            messages.append(Message("assistant", "", reasoning=text_of(item.content or item.summary)))
-        elif item.type in _CALLS:
-            arguments = arguments_of(item.arguments) if item.type == "function_call" else {"input": item.input}
-            turn = messages.pop() if last else Message("assistant", "")
-            call = Call(flat_name(item.namespace, item.name), arguments, item.call_id)
-            messages.append(replace(turn, calls=(*turn.calls, call)))
-        elif item.type == "message" and item.role == "assistant" and last and not last.content:
-            messages[-1] = replace(last, content=text_of(item.content))
-        elif item.type == "message":
-            messages.append(Message("system" if item.role == "developer" else item.role, text_of(item.content)))
+    for are_calls, run in groupby(items, lambda item: item.type in _CALLS):
+        if are_calls:
+            turn = messages.pop() if messages and messages[-1].role == "assistant" else Message("assistant", "")
+            messages.append(replace(turn, calls=(*turn.calls, *map(_call, run))))
+            continue
+        for item in run:
+            last, text = messages[-1] if messages else None, text_of(item.content)
+            if item.type in _RESULTS:
+                messages.append(Message("tool", text_of(item.output), call_id=item.call_id))
+            elif item.type == "reasoning":
+                messages.append(Message("assistant", "", reasoning=text or text_of(item.summary)))
+            elif item.type == "message" and last and item.role == last.role == "assistant" and not last.content:
+                messages[-1] = replace(last, content=text)
+            elif item.type == "message":
+                messages.append(Message("system" if item.role == "developer" else item.role, text))
     return [message for message in messages if message.role != "assistant" or message.content or message.calls]
+
+
+def _call(item: Item) -> Call:
+    arguments = arguments_of(item.arguments) if item.type == "function_call" else {"input": item.input}
+    return Call(flat_name(item.namespace, item.name), arguments, item.call_id)

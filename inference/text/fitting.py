@@ -16,6 +16,8 @@ from inference.text.speech.mistral import Mistral
 
 def fit(chat: Chat, manners: Manners) -> tuple[list[Json], list[Json] | None]:
     """The template's `messages` and `tools`."""
+    if chat.tools and manners.writes_calls and not manners.system_with_calls:
+        manners = replace(manners, first_system=False, later_system=False)
     messages = list(_exchanges(chat.messages, manners))
     leading = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
     system = [message.content for message in messages[:leading]]
@@ -30,8 +32,10 @@ def fit(chat: Chat, manners: Manners) -> tuple[list[Json], list[Json] | None]:
     turns = [Message("system" if manners.first_system else "user", text) for text in system]
     for message in rest:
         roles = (turns[-1].role if turns else "", message.role)
-        if manners.must_alternate and roles in (("user", "user"), ("tool", "user"), ("assistant", "assistant")):
+        if manners.must_alternate and roles in (("user", "user"), ("assistant", "assistant")):
             turns[-1] = _joined(turns[-1], message)
+        elif manners.must_alternate and roles == ("tool", "user"):  # joined, the user's words would be the tool's
+            turns += [Message("assistant", "Noted."), message]
         else:
             turns.append(message)
 
@@ -59,7 +63,7 @@ def _exchanges(messages: Sequence[Message], manners: Manners) -> Iterator[Messag
             yield from (answers[call.id] for call in group if call.id in answers)
             message = Message("assistant", "")
         if orphans:  # a client that trims its history can drop a call and keep its result
-            yield Message("user", "\n".join(hermes.write_result(result.content) for result in orphans))
+            yield Message("user", hermes.write_results(orphans))
 
 
 def _matched(

@@ -36,6 +36,7 @@ class Manners:
     parallel_calls: bool
     text_beside_calls: bool
     first_system: bool
+    system_with_calls: bool  # it is kept when the last message is a result
     later_system: bool  # in its place
     must_alternate: bool
 
@@ -52,14 +53,14 @@ def find_manners(write: Callable[[Sequence[Json], Sequence[Json] | None], str]) 
     def say(role: str, number: int) -> Json:
         return {"role": role, "content": f"words{number}"}
 
-    def round_trip(count: int, text: str = "", after: Sequence[Json] = ()) -> str:
+    def round_trip(count: int, text: str = "", before: Sequence[Json] = (), after: Sequence[Json] = ()) -> str:
         ids = {f"probe{number}": f"abcdefgh{number}" for number in range(1, count + 1)}
         calls = [
             {"id": i, "type": "function", "function": {"name": n, "arguments": {"a": "b"}}} for n, i in ids.items()
         ]
         results = [{"role": "tool", "content": f"gave{i}", "tool_call_id": i, "name": n} for n, i in ids.items()]
         turn = {"role": "assistant", "content": text, "tool_calls": calls}
-        return shown(say("user", 0), turn, *results, *after, tools=_TOOLS)
+        return shown(*before, say("user", 0), turn, *results, *after, tools=_TOOLS)
 
     called, listing = round_trip(1), shown(say("user", 0), tools=_TOOLS)
     known = next((form for sign, form in _FORMATS.items() if re.search(sign, called)), None)
@@ -72,6 +73,7 @@ def find_manners(write: Callable[[Sequence[Json], Sequence[Json] | None], str]) 
         parallel_calls=round_trip(2).count("probe2") >= called.count("probe1"),
         text_beside_calls=bool(round_trip(1, text="words1")),
         first_system="words0" in shown(say("system", 0), say("user", 1)),
+        system_with_calls=not writes_calls or "words9" in round_trip(1, before=[say("system", 9)]),
         later_system=0 <= later.find("words0") < later.find("words2") < later.find("words3"),
         must_alternate=not shown(say("user", 0), say("user", 1))
         or (writes_calls and not round_trip(1, after=[say("user", 1)])),

@@ -27,7 +27,7 @@ def chat(
     Example: node chat HuggingFaceTB/SmolLM2-360M-Instruct:q8 -p "Why is the sky blue?"
     """
     with some_node(state_dir, model, offline) as (client, name):
-        if name is None and all(entry["embedding"] for entry in client.call("/v1/models")["data"]):
+        if name is None and all(entry.get("embedding") for entry in client.call("/v1/models")["data"]):
             name = STARTER_MODEL
             _note(f"No model is on this machine yet; asking for {name}.")
         if prompt is None and sys.stdin.isatty():

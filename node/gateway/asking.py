@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from api.errors import Failure, Kind
 from api.service import Infill, Request
@@ -64,5 +64,6 @@ def ask(request: Request, model: OpenModel) -> Question:
         request.alternatives,
         echo_from=int(request.echo and request.alternatives is not None),
     )
+    style = replace(style, calls=style.calls.under_grammar()) if style and source else style
     reader = AnswerReader(tokenizer, prompt, request.stop, (chat, style) if style else None)
     return Question(in_tokens, lexicon if source else None, reader)

@@ -265,3 +265,18 @@ async def test_the_openapi_document_is_valid_and_admits_real_requests(http):
         jsonschema.validate(body, schema | {"components": document["components"]})
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(body | {"stream": "a"}, schema | {"components": document["components"]})
+
+
+async def test_odd_histories_lose_nothing_and_break_nothing(service, http):
+    calls = [
+        {"function": {"name": "f", "arguments": text}}
+        for text in ('{"a": "\\ud83d"}', '{"a": ' * 500 + "1" + "}" * 500)
+    ]
+    turn = {"role": "assistant", "tool_calls": calls, "function_call": {"name": "g", "arguments": "{"}}
+    await http.post("/v1/chat/completions", json={"messages": [turn]})
+    await http.post("/v1/responses", json={"input": [{"type": "input_text", "text": "Hi"}]})
+    (halves, deep, old), bare = service.requests[0].prompt.messages[0].calls, service.requests[1].prompt.messages
+    assert (halves.arguments, [*deep.arguments], old) == ({"a": "\ufffd"}, ["arguments"], Call("g", {"arguments": "{"}))
+    assert bare == (Message("user", "Hi"),)
+    for item in ({"type": "input_image"}, {"type": "web_search_call"}):
+        assert (await http.post("/v1/responses", json={"input": [item]})).status == 400

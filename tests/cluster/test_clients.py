@@ -99,7 +99,7 @@ def test_openai_chat(api, answer, vectors):
         (streamed,) = stream.get_final_completion().choices[0].message.tool_calls
     assert isinstance(streamed.function.parsed_arguments, Place)
     history = [*WEATHER, called.message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}]
-    after = api.chat.completions.create(messages=history, tools=TOOLS, tool_choice="none", **options)
+    after = api.chat.completions.create(messages=history, tools=TOOLS, **options)
     assert "17" in after.choices[0].message.content
 
     assert api.chat.completions.parse(messages=ASK, response_format=Trip, **options).choices[0].message.parsed.stops

@@ -93,7 +93,7 @@ def test_a_template_that_knows_no_tools_gets_them_as_text(tiny):
     system, *rest = turns(opened(tiny, template()), tools=(WEATHER,))
     assert system.startswith("system:S1\n\nS2\n\n") and json.dumps(AS_JSON[0]["function"]) in system
     assert rest[2].count("<tool_call>") == 2 and '{"name": "weather", "arguments": {"city": "Rome"}}' in rest[2]
-    assert rest[3] == "user:<tool_response>\nwarm\n</tool_response>\n<tool_response>\ncold\n</tool_response>"
+    assert rest[3].startswith("user:The tool weather returned:\nwarm\n\nThe tool weather returned:\ncold\n")
 
 
 STRICT_TEMPLATES = {
@@ -102,6 +102,9 @@ STRICT_TEMPLATES = {
     "one call": template(LLAMA_CALL, "(m.tool_calls or []) | length > 1"),
     "no user after a tool": template(
         HERMES_CALL, "m.role == 'user' and not loop.first and loop.previtem.role == 'tool'"
+    ),
+    "system only before a question": template(HERMES_CALL).replace(
+        "{{ m.content }}", "{{ m.content if m.role != 'system' or messages[-1].role == 'user' }}"
     ),
     "no cities": template(HERMES_CALL, "tools and 'city' in tools[0].function.parameters.properties"),
 }
@@ -114,9 +117,9 @@ def test_a_strict_template_gets_every_word_in_order_and_a_prefix_that_lasts(tiny
     places = [
         "".join(whole).index(word) for word in ("S1", "S2", "U1", "U2", "Rome", "warm", "cold", "U3", "A1", "S3", "U4")
     ]
-    assert places == sorted(places)
-    for earlier in (turns(tokenizer, AGENT[:length], tools=(WEATHER,)) for length in (4, 8)):
-        assert whole[: len(earlier)] == earlier
+    assert places == sorted(places) and not any("U3" in turn for turn in whole if turn.startswith("tool:"))
+    for earlier in (turns(tokenizer, AGENT[:length], tools=(WEATHER,)) for length in (4, 7, 8)):
+        assert whole[: len(earlier) - 1] == earlier[:-1] and whole[len(earlier) - 1].startswith(earlier[-1])
 
 
 def test_results_are_matched_by_name_or_order_and_an_orphan_is_kept(tiny):

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from itertools import pairwise
 
 import jsonschema
@@ -29,6 +30,7 @@ PROPERTIES = {
     "n": {"type": "integer"},
     "o": {"type": "object"},
     "b": {"type": "boolean"},
+    "id": {"$ref": "#/properties/s"},
     "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
 }
 CHAT = Chat((), (Tool("f", "", {"type": "object", "properties": PROPERTIES}), Tool("g.h", "", {})))
@@ -63,6 +65,13 @@ ANSWERS = [
     ("hermes", '<tool_call>{"name": "f", "arguments": {"n": 1</tool_call>Oops', [("f", None), "Oops"]),
     ("hermes", f'{{"name": "f", "arguments": {J}}}\n', [F]),
     ("hermes", '[{"name": "Bob"}]', ['[{"name": "Bob"}]']),
+    ("hermes", '{"name": "f", "why": 1}', ['{"name": "f", "why": 1}']),
+    ("hermes", '<tool_call>{"name": "f", "args": {}}', ['<tool_call>{"name": "f", "args": {}}']),
+    (
+        "xml",
+        '<tool_call><function=f><parameter=maybe>"C:\\new"</parameter><parameter=id>12</parameter></function>',
+        [("f", {"maybe": '"C:\\new"', "id": "12"})],
+    ),
     ("hermes", "<think>never ends ", [{"never ends "}]),
     ("hermes", "<think>\n\n</think>\n\nHi", ["Hi"]),
     ("xml", f"Look:\n\n{XML}\n<tool_call>\n<function=g.h>\n</function>\n</tool_call>", ["Look:", F, G]),
@@ -193,7 +202,9 @@ def wander(style, chat, schema, as_controls, seeds):
         while tokens[-1] != end:
             draw = Draw(tuple(tokens), 1, Sampling(), grammar=grammar, end_tokens=frozenset({end}), sequence=seed)
             tokens += rng.choices(range(end + 1), weights * constraints.allowed(draw, end + 1))
-        yield blocks(style, [spellings[token] for token in tokens[1:]], chat)
+        yield blocks(
+            replace(style, calls=style.calls.under_grammar()), [spellings[token] for token in tokens[1:]], chat
+        )
 
 
 @pytest.mark.parametrize(
@@ -240,6 +251,15 @@ def test_a_model_that_knows_its_tools_is_left_free_unless_one_is_strict():
         ({"$ref": "#/nowhere"}, "nowhere"),
         ({"type": "string", "minLength": 3, "maxLength": 2}, "unsatisfiable"),
         ({"type": "text"}, "text"),
+        (
+            {
+                "oneOf": [
+                    {"properties": {k: {"const": 1} for k in ks}, "required": [*ks], "type": "object"}
+                    for ks in ("a", "ab")
+                ]
+            },
+            "oneOf",
+        ),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_by_name_but_for_an_ordinary_tool(schema, words):
@@ -249,7 +269,7 @@ def test_what_cannot_be_enforced_is_refused_by_name_but_for_an_ordinary_tool(sch
     with pytest.raises(PromptError, match="strict tool f"):
         Style(Hermes()).grammar(Chat((), (Tool("f", "", parameters, strict=True),)), None, {})
     for (call,) in wander(Style(Hermes()), Chat((), (Tool("f", "", parameters),), ("f",), False), None, False, 2):
-        assert call.arguments is not None and (words not in ("uniqueItems", "look-around") or call.arguments["b"] == 1)
+        assert call.arguments["b"] == 1
 
 
 def test_a_schema_in_several_parts_keeps_the_properties_of_each():
@@ -261,9 +281,9 @@ def test_a_schema_in_several_parts_keeps_the_properties_of_each():
 @pytest.mark.parametrize(
     ("schema", "start", "length"),
     [
-        ({"type": "number"}, "[1.", 17),
+        ({"type": "number"}, "[1.", 32),
         ({"type": "string"}, '["', 50),
-        ({"type": "integer", "minimum": 10**15}, "[1", 16),
+        ({"pattern": "^[0-9A-Z]{60}$"}, '["', 50),
     ],
 )
 def test_a_model_that_loves_zeros_ends_its_number_but_may_fill_a_string(schema, start, length):

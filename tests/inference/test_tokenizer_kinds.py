@@ -28,7 +28,7 @@ from tests.support.tokenizers import MISTRAL_DATA, TEKKEN_SIZE, XGEN_END, chat_i
 TEXT = "a  1 naïve 👩‍👩‍👧 日本語\n\t<b>{{ x }}</b> 12345"
 HI = [Message("user", "hi")]
 WITH_TOOL = [Message("user", "time?"), Message("assistant", ""), Message("tool", "noon")]
-RESULT = "<tool_response>\nnoon\n</tool_response>"
+RESULT = "A tool returned:\nnoon\n\nIf that is enough, answer me in plain words."
 
 
 def opened(path, **options):

@@ -30,6 +30,10 @@ class CallFormat(ABC):
     markers: tuple[str, ...]  # all that the parser must see, though they may be control tokens
     answer_header = ""  # what stands before the first word of even a plain answer
 
+    def under_grammar(self) -> "CallFormat":
+        """The format as its grammar has it, where a parser must know."""
+        return self
+
     def read(self, scan: Scanner, tools: Tools) -> Reading[None]:
         while True:
             start = scan.at
@@ -91,7 +95,7 @@ def read_json_calls(scan: Scanner, names: Container[str] | None = None) -> Readi
 
 def _read_json_call(scan: Scanner, names: Container[str] | None) -> Reading[bool]:
     """Arguments stream if the name came before them, as it nearly always does."""
-    fields: dict[object, object] = {}
+    fields: dict[str, object] = {}
     started = False
 
     def name() -> str:
@@ -109,12 +113,14 @@ def _read_json_call(scan: Scanner, names: Container[str] | None) -> Reading[bool
             started = True
             yield from scan.json_text(Arguments)
         else:
-            fields[key] = from_json((yield from scan.json_text()))
+            fields[str(key)] = from_json((yield from scan.json_text()))
         going_on = yield from scan.take(",")
     closed = yield from scan.take("}")
     if started:
         return True
-    arguments = fields.get("arguments", {})
+    # With no arguments it is a call only if a tag said so, and if it has nothing else that would be lost.
+    bare = names is None and fields.keys() <= {"name", "type", "id"}
+    arguments = fields.get("arguments", {} if bare else None)
     arguments = from_json(arguments) if isinstance(arguments, str) else arguments
     if not (closed and name() and isinstance(arguments, dict)):
         return False

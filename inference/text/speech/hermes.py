@@ -7,7 +7,7 @@
 
 from collections.abc import Sequence
 
-from inference.text.chat import Call, Tool
+from inference.text.chat import Call, Message, Tool
 from inference.text.speech.calls import CallFormat, Tools, json_call_rule, read_json_calls, read_untagged
 from inference.text.speech.rules import Rules
 from inference.text.speech.scanner import Reading, Scanner, to_json
@@ -38,8 +38,10 @@ def write_call(call: Call) -> str:
     return f"{OPEN}\n{to_json({'name': call.name, 'arguments': call.arguments})}\n{CLOSE}"
 
 
-def write_result(content: str) -> str:
-    return f"<tool_response>\n{content}\n</tool_response>"
+def write_results(results: Sequence[Message]) -> str:
+    """As the user's words. Given them in tags, or without the last line, small models just repeat the call."""
+    said = (f"{f'The tool {r.tool_name}' if r.tool_name else 'A tool'} returned:\n{r.content}" for r in results)
+    return "\n\n".join([*said, "If that is enough, answer me in plain words."])
 
 
 def describe(tools: Sequence[Tool]) -> str:

@@ -10,6 +10,7 @@
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from inference.text.chat import Json, Tool
 from inference.text.speech import schemas
@@ -23,11 +24,17 @@ _VALUE_ENDS = ("\n</parameter>", "</parameter>")
 _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as its template prints them
 
 
+@dataclass
 class QwenXml(CallFormat):
+    in_json: bool = False  # every value but a plain string, as the grammar has them
+
     opener, markers = OPEN, (OPEN, CLOSE)
 
+    def under_grammar(self) -> CallFormat:
+        return QwenXml(in_json=True)
+
     def read_calls(self, scan: Scanner, tools: Tools) -> Reading[bool]:
-        if found := (yield from read_function(scan, tools)):
+        if found := (yield from read_function(scan, tools, self.in_json)):
             yield from scan.take(CLOSE)
         return found
 
@@ -37,7 +44,7 @@ class QwenXml(CallFormat):
         return rules.several(call, f'"\\n" {rules.marker(OPEN)}', most)
 
 
-def read_function(scan: Scanner, tools: Tools) -> Reading[bool]:
+def read_function(scan: Scanner, tools: Tools, in_json: bool = False) -> Reading[bool]:
     """The arguments may also be one JSON object, as Llama writes them."""
     if not ((yield from scan.take("<function=")) and (name := (yield from read_name(scan)))):
         return False
@@ -47,13 +54,13 @@ def read_function(scan: Scanner, tools: Tools) -> Reading[bool]:
     if (yield from scan.skip_space()) == "{":
         yield from scan.json_text(Arguments)
     else:
-        properties = tools[name].parameters.get("properties") if name in tools else None
-        yield from _read_parameters(scan, properties if isinstance(properties, dict) else {})
+        yield from _read_parameters(scan, tools[name].parameters if name in tools else {}, in_json)
     yield from scan.take("</function>")
     return True
 
 
-def _read_parameters(scan: Scanner, properties: Json) -> Reading[None]:
+def _read_parameters(scan: Scanner, schema: Json, in_json: bool) -> Reading[None]:
+    properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
     scan.emit(Arguments, "{")
     comma = ""
     while (yield from scan.take("<parameter=")):
@@ -66,21 +73,19 @@ def _read_parameters(scan: Scanner, properties: Json) -> Reading[None]:
             end = yield from scan.string_until(*_VALUE_ENDS)
         else:
             text, end = yield from scan.until(*_VALUE_ENDS)
-            scan.emit(Arguments, to_json(_value(text, properties.get(key))) if end else "")
+            types = set() if in_json else schemas.types_of(properties.get(key), schema)
+            scan.emit(Arguments, to_json(_value(text, types)) if end else "")
         if not end:  # cut off, and it must not look whole
             return
     scan.emit(Arguments, "}")
 
 
-def _value(text: str, schema: object) -> object:
+def _value(text: str, types: set[str]) -> object:
+    """Where a string will do, the text is one, unless it is JSON of another type that will do too."""
     value = from_json(_FROM_PYTHON.get(text.strip(), text), otherwise=text)
-    choices = schema.get("anyOf", [schema]) if isinstance(schema, dict) else []
-    declared = (
-        (choice.get("type") for choice in choices if isinstance(choice, dict)) if isinstance(choices, list) else ()
-    )
-    kinds = [kind for entry in declared for kind in (entry if isinstance(entry, list) else [entry])]
-    only_text = "string" in kinds and all(kind in ("string", "null") for kind in kinds)
-    return text if only_text and not (isinstance(value, str) or (value is None and "null" in kinds)) else value
+    kind = schemas.type_name(value)
+    fits = kind != "string" and (kind in types or (kind == "integer" and "number" in types))
+    return text if "string" in types and not fits else value
 
 
 def _arguments_rule(rules: Rules, tool: Tool) -> str:

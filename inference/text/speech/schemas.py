@@ -31,21 +31,55 @@ def answer_of(schema: Json) -> Json:
 
 
 def _exact(schema: Json, layout: Mapping[str, object], what: str) -> Json:
-    narrowed = _narrowed(schema) | {"x-guidance": layout}
-    if problem := _problem(json.dumps(narrowed)):
-        raise PromptError(f"{what} cannot be enforced: {problem}. Simplify it, or leave that part out.")
-    return narrowed
+    # As it stands first: closing the branches of a oneOf would hide that they overlap.
+    for form in (_narrowed(schema, close=False), _narrowed(schema)):
+        if problem := _problem(json.dumps(form | {"x-guidance": layout})):
+            raise PromptError(f"{what} cannot be enforced: {problem}. Simplify it, or leave that part out.")
+    return form | {"x-guidance": layout}
 
 
 def arguments_of(tool: Tool) -> Json:
     """Unless the tool is strict, what cannot be enforced is let go: an agent's tools are seldom its user's to edit."""
     schema = {"type": "object"} | tool.parameters
+    if "object" not in types_of(schema, schema):
+        raise PromptError(f"The parameters of the tool {tool.name} must be a schema of type object. Wrap them in one.")
     if tool.strict:
-        return _exact(schema, _ONE_LINE, f"The schema of the strict tool {tool.name}")
-    narrowed = _narrowed(schema)
-    without_patterns = _rewritten(narrowed, lambda node: {k: v for k, v in node.items() if k != "pattern"})
-    attempts = (one | {"x-guidance": _ONE_LINE | _LENIENT} for one in (narrowed, without_patterns, {"type": "object"}))
-    return next(attempt for attempt in attempts if not _problem(json.dumps(attempt)))
+        return _exact(schema | {"type": "object"}, _ONE_LINE, f"The schema of the strict tool {tool.name}")
+
+    def works(attempt: Json) -> bool:
+        return not _problem(json.dumps(attempt))
+
+    options = {"type": "object", "x-guidance": _ONE_LINE | _LENIENT}
+    if works(whole := _narrowed(schema) | options):
+        return whole
+    whole = _rewritten(whole, lambda node: {key: value for key, value in node.items() if key != "pattern"})
+    if isinstance(properties := whole.get("properties"), dict):
+        alone = {name: whole | {"properties": {name: node}, "required": [name]} for name, node in properties.items()}
+        whole["properties"] = {name: node if works(alone[name]) else {} for name, node in properties.items()}
+    return whole if works(whole) else options
+
+
+def types_of(schema: object, root: Json, depth: int = 8) -> set[str]:
+    """The JSON types that it names, through references and choices. None if it names none."""
+    if not isinstance(schema, dict) or not depth:
+        return set()
+    if declared := schema.get("type"):
+        return set(re.findall(r"\w+", str(declared).lower()))
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    if isinstance(values, list):
+        return set(map(type_name, values))
+    choices = [choice for key in _CHOICES if isinstance(schema.get(key), list) for choice in schema[key]]
+    if "$ref" in schema:
+        target: object = root
+        for step in str(schema["$ref"]).split("/")[1:]:
+            target = target.get(step) if isinstance(target, dict) else None
+        choices.append(target)
+    return {kind for choice in choices for kind in types_of(choice, root, depth - 1)}
+
+
+def type_name(value: object) -> str:
+    names = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+    return names.get(type(value), "null")
 
 
 def fields_of(schema: Json) -> list[tuple[str, bool, Json]] | None:
@@ -66,13 +100,13 @@ def fields_of(schema: Json) -> list[tuple[str, bool, Json]] | None:
 
 def is_plain_string(schema: object) -> bool:
     """Whether any text will do, or else any of an enum's."""
-    if not isinstance(schema, dict) or schema.get("type") != "string":
+    if not isinstance(schema, dict) or str(schema.get("type")).lower() != "string":
         return False
     shaping = {"pattern", "minLength", "maxLength", "const", "$ref", *_CHOICES}
     return not (schema.keys() & shaping) and schema.get("format") not in _FORMATS
 
 
-def _narrowed(schema: Json) -> Json:
+def _narrowed(schema: Json, close: bool = True) -> Json:
     # Closing one of several schemas that describe the same object would shut out the others' properties.
     combined = any(
         len(node.keys() & {"properties", "$ref", *_CHOICES}) > 1
@@ -94,7 +128,8 @@ def _narrowed(schema: Json) -> Json:
                 node[key] = min(node[key], _SAFE_NUMBER) if "ax" in key else max(node[key], -_SAFE_NUMBER)
         properties, required = node.get("properties"), node.get("required", [])
         if (
-            not combined
+            close
+            and not combined
             and isinstance(properties, dict)
             and isinstance(required, list)
             and all(isinstance(name, str) and name in properties for name in required)
