@@ -85,6 +85,7 @@ class Card:
     name: str
     embeds: bool = False
     family: str = ""
+    format: str = "safetensors"
     precision: str = ""
     parameters: int = 0
     width: int = 0

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
 from download.errors import DamagedFileError, MissingFileError
+from download.ggufs import splits_of
 
 _LINK_AS_TEXT = re.compile(rb"(?:\.\.[/\\])+blobs[/\\][0-9a-f]+")
 _STUB_BYTES = 300
@@ -21,7 +22,16 @@ class Folder:
     """Files are read, not mapped: a mapped file counts as resident memory beside the weights packed from it."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        """A path that is a file is a GGUF model, whose splits lie beside it."""
+        is_file = os.path.isfile(path) or (path.suffix == ".gguf" and not os.path.isdir(path))  # noqa: PTH112, PTH113
+        self.path: Path = path.parent if is_file else path
+        self.gguf: str | None = path.name if is_file else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Folder) and (self.path, self.gguf) == (other.path, other.gguf)
+
+    def __hash__(self) -> int:
+        return hash(self.path)
 
     def has(self, name: str) -> bool:
         return self._file(name).is_file() or self._file(name).is_symlink()  # a dead link is damage, not absence
@@ -72,7 +82,8 @@ class Folder:
 
     def stamp(self) -> frozenset[tuple[str, int, int]]:
         """A value that changes when any file does."""
-        stats = {file.name: file.stat() for file in self.path.iterdir() if file.is_file()}
+        files = [self.path / name for name in splits_of(self.gguf)] if self.gguf else self.path.iterdir()
+        stats = {file.name: file.stat() for file in files if file.is_file() and (self.gguf or file.suffix != ".gguf")}
         return frozenset((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())
 
     @contextmanager

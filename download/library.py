@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from download.errors import BadNameError
+from download.ggufs import preference
 from download.names import ModelName
-from download.places import Copy, cache_roots, copies_in, copies_under
+from download.places import Copy, app_folders, cache_roots, copies_in, copies_under
 
 # Each alias lists its repos, the one to download first.
 ALIASES: dict[str, list[str]] = json.loads(Path(__file__).with_name("aliases.json").read_text())
@@ -19,10 +20,15 @@ class Library:
     named: Mapping[str, Path] = field(default_factory=dict)  # folders that the owner gave on the command line
     models_dirs: Sequence[Path] = ()
     caches: Sequence[Path] = field(default_factory=cache_roots)  # downloads go to the first
+    apps: Sequence[Path] = field(default_factory=app_folders)
 
     def copies(self) -> list[Copy]:
-        given = (replace(copy, repo=name) for name, path in self.named.items() for copy in copies_in(path, name))
-        found = (copy for root in [*self.models_dirs, *self.caches] for copy in copies_under(root))
+        given = (
+            replace(copy, repo=name) if copy.commit else copy
+            for name, path in self.named.items()
+            for copy in copies_in(path, name)
+        )
+        found = (copy for root in [*self.models_dirs, *self.caches, *self.apps] for copy in copies_under(root))
         return [copy for copy in dict.fromkeys([*given, *found]) if ModelName.is_repo(copy.repo)]
 
     def find(self, name: ModelName, *, aliases: bool = True) -> list[Copy]:
@@ -31,12 +37,16 @@ class Library:
         The worse ones matter too: a cache often holds a repo's config and tokenizer but not its weights.
         """
         copies = [c for c in self.copies() if name.revision is None or _is_revision(c, name.revision)]
+        copies = [c for c in copies if not name.variant or c.variant.casefold() == name.variant.casefold()]
+        copies.sort(key=lambda copy: preference(copy.variant, name.tag) if copy.variant else (-1, 0))
         asked = name.repo.casefold()
         if found := _copies_of(asked, copies):
             return found
         repos = ALIASES.get(asked, []) if aliases else []
         if found := [copy for repo in repos for copy in _copies_of(repo.casefold(), copies)]:
             return list(dict.fromkeys(found))
+        if found := [copy for copy in copies if copy.path.name.casefold() == f"{asked.removesuffix('.gguf')}.gguf"]:
+            return found
         without_org = [copy for copy in copies if copy.repo.casefold().partition("/")[2] == asked]
         if len(repos := sorted({copy.repo for copy in without_org})) > 1:
             raise BadNameError(f"{name.repo} could be {' or '.join(repos)}. Give the full name.")
@@ -46,13 +56,15 @@ class Library:
         """What to download for a name, if anything."""
         if name.repo in self.named:
             return None
-        return name.repo if "/" in name.repo else next(iter(ALIASES.get(name.repo.casefold(), ())), None)
+        repos = ALIASES.get(name.repo.casefold(), ())
+        fitting = (repo for repo in repos if bool(name.variant) == repo.casefold().endswith("gguf"))
+        return name.repo if "/" in name.repo else next(fitting, None)
 
     def places(self) -> str:
-        return ", ".join(map(str, [*self.models_dirs, *self.caches]))
+        return ", ".join(map(str, [*self.models_dirs, *self.caches, *self.apps]))
 
     def describe_miss(self, name: ModelName) -> str:
-        repos = {copy.repo.rpartition("/")[2].casefold(): copy.repo for copy in self.copies()}
+        repos = {copy.repo.rpartition("/")[2].casefold(): copy.name for copy in self.copies()}
         asked = name.repo.rpartition("/")[2].casefold()
         near = dict.fromkeys(
             [*difflib.get_close_matches(asked, repos, cutoff=0.7), *(key for key in repos if asked in key)]

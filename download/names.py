@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from download.errors import BadNameError
 
 _PART = r"\w[\w.,+=() -]*"
+PRECISIONS = ("f32", "f16", "bf16", "q8", "q4")
 _LONGEST_BYTES = 240  # a repo's folder in the cache must have a legal file name
 _NAME = re.compile(
-    rf"(?P<repo>{_PART}(?:/{_PART})?)(?:@(?P<revision>{_PART}(?:/{_PART}){{0,3}}))?(?::(?P<tag>[\w.-]{{1,32}}))?"
+    rf"(?P<repo>{_PART}(?:/{_PART})?)(?:@(?P<revision>{_PART}(?:/{_PART}){{0,3}}))?"
+    rf"(?::(?P<variant>[\w.-]{{1,80}}))??(?::(?P<tag>(?i:{'|'.join(PRECISIONS)})))?"
 )
 
 
@@ -16,7 +18,8 @@ _NAME = re.compile(
 class ModelName:
     repo: str  # a Hub id or a folder's name
     revision: str | None = None
-    tag: str | None = None
+    tag: str | None = None  # a precision
+    variant: str | None = None  # which of several files: a GGUF's quantisation, or Ollama's tag
 
     @classmethod
     def parse(cls, text: str) -> "ModelName":
@@ -24,9 +27,15 @@ class ModelName:
         if match is None or len(text.encode(errors="replace")) > _LONGEST_BYTES:
             raise BadNameError(
                 f"{text[:200]!r} is not a model name. Use a Hub id such as HuggingFaceTB/SmolLM2-360M-Instruct, "
-                "optionally followed by @revision and :q4. A folder is served with `node start --model FOLDER`."
+                "optionally followed by @revision and :q4 or :Q4_K_M. "
+                "A folder is served with `node start --model FOLDER`."
             )
-        return cls(match["repo"], match["revision"], match["tag"])
+        if re.fullmatch(r"[qQ]\d+", match["variant"] or ""):
+            tags = ", ".join(f":{tag}" for tag in PRECISIONS)
+            raise BadNameError(
+                f":{match['variant']} is not a precision. Use one of {tags}, or a GGUF's, as in :Q4_K_M."
+            )
+        return cls(match["repo"], match["revision"], match["tag"], match["variant"])
 
     @staticmethod
     def is_repo(text: str) -> bool:
@@ -36,4 +45,6 @@ class ModelName:
         )
 
     def __str__(self) -> str:
-        return self.repo + (f"@{self.revision}" if self.revision else "") + (f":{self.tag}" if self.tag else "")
+        return ":".join(
+            filter(None, [self.repo + (f"@{self.revision}" if self.revision else ""), self.variant, self.tag])
+        )

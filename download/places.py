@@ -1,10 +1,14 @@
 """The places and shapes in which people leave models."""
 
+import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from download.ggufs import is_model_file, parts_of
 
 MARKERS = ("config.json", "params.json", "adapter_config.json")  # a folder with one of these is a model or an adapter
 _CACHE_PREFIX = "models--"
@@ -21,9 +25,14 @@ class Copy:
     """One copy of a model on disk."""
 
     repo: str
-    path: Path
+    path: Path  # a folder, or a GGUF file
     commit: str = ""
     refs: frozenset[str] = frozenset()  # the branches and tags known to point at it
+    variant: str = ""  # a GGUF's quantisation, or Ollama's tag
+
+    @property
+    def name(self) -> str:
+        return f"{self.repo}:{self.variant}" if self.variant not in ("", "latest") else self.repo
 
 
 def cache_roots() -> list[Path]:
@@ -42,27 +51,77 @@ def is_model(path: Path) -> bool:
     return any(os.path.lexists(path / marker) for marker in MARKERS)
 
 
+def app_folders() -> list[Path]:
+    """Where LM Studio and Ollama keep their models."""
+    roots = [Path.home() / ".lmstudio/models", Path.home() / ".cache/lm-studio/models"]
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        roots.insert(0, Path(json.loads((Path.home() / ".lmstudio/settings.json").read_bytes())["downloadsFolder"]))
+    given = os.environ.get("OLLAMA_MODELS")
+    roots += (
+        [Path(given).expanduser()]
+        if given
+        else [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
+    )
+    return [root for root in dict.fromkeys(roots) if os.path.isdir(root)]  # noqa: PTH112  (false where it is forbidden)
+
+
 def copies_under(root: Path) -> Iterator[Copy]:
-    """`root` may be a model, a cache, a folder above a cache, or hold `name` and `org/name` folders."""
-    yield from copies_in(root, root.name)
+    """`root` may be a model, a cache, a folder above a cache, Ollama's, or hold `name` and `org/name` folders."""
+    if os.path.isdir(root / "manifests"):  # noqa: PTH112
+        yield from _ollama_copies(root)
+        return
+    yield from copies_in(root, root.name, loose=True)
     for child in _folders(root):
         if found := list(copies_in(child, child.name)):
             yield from found
-        else:
+        if all(copy.path.parent == child for copy in found):  # beside loose files there may be more folders
             for grandchild in _folders(child):
                 yield from copies_in(grandchild, f"{child.name}/{grandchild.name}")
 
 
-def copies_in(folder: Path, name: str) -> Iterator[Copy]:
-    """The snapshots of a cache folder, `main` first and then the newest; and files that lie flat in any folder."""
+def copies_in(folder: Path, name: str, loose: bool = False) -> Iterator[Copy]:
+    """The snapshots of a cache folder, `main` first and then the newest; and files that lie flat in any folder.
+
+    GGUF files that are `loose`, or of several models, go by their own names.
+    """
+    if os.path.isfile(folder):  # noqa: PTH113
+        yield Copy(name, folder)
+        return
     if folder.name.startswith(_CACHE_PREFIX):
         name = folder.name.removeprefix(_CACHE_PREFIX).replace("--", "/", 1)
-    snapshots = [path for path in _folders(folder / "snapshots") if is_model(path)]
+    snapshots = _folders(folder / "snapshots")
     refs = _refs(folder / "refs") if snapshots else {}
     for path in sorted(snapshots, key=lambda path: (refs.get("main") != path.name, -path.stat().st_mtime)):
-        yield Copy(name, path, path.name, frozenset(ref for ref, commit in refs.items() if commit == path.name))
-    if is_model(folder):
-        yield Copy(name, folder)
+        copy = Copy(name, path, path.name, frozenset(ref for ref, commit in refs.items() if commit == path.name))
+        yield from [copy] * is_model(path)
+        yield from (replace(copy, path=file, variant=parts_of(file.name)[1]) for file in _ggufs(path))
+    yield from [Copy(name, folder)] * is_model(folder)
+    files = _ggufs(folder)
+    loose = loose or len({parts_of(file.name)[0] for file in files}) > 1
+    yield from (Copy(file.name, file) if loose else Copy(name, file, variant=parts_of(file.name)[1]) for file in files)
+
+
+def _ggufs(folder: Path) -> list[Path]:
+    """A large model's splits lie in a folder named after their variant."""
+    files = []
+    for place in [folder, *(child for child in _folders(folder) if parts_of(f"{child.name}.gguf")[0] == "")]:
+        with suppress(OSError):
+            files += sorted(file for file in place.iterdir() if is_model_file(file.name) and not file.is_dir())
+    return files
+
+
+def _ollama_copies(root: Path) -> Iterator[Copy]:
+    for manifest in sorted(root.glob("manifests/*/*/*/*")):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            owner, name, tag = manifest.parts[-3:]
+            for layer in json.loads(manifest.read_bytes())["layers"]:
+                if layer["mediaType"] == "application/vnd.ollama.image.model" and re.fullmatch(
+                    r"sha256:\w+", layer["digest"]
+                ):
+                    blob = root / "blobs" / layer["digest"].replace(":", "-")
+                    yield from [
+                        Copy(name if owner == "library" else f"{owner}/{name}", blob, variant=tag)
+                    ] * blob.is_file()
 
 
 def _refs(folder: Path) -> dict[str, str]:

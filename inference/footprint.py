@@ -1,68 +1,109 @@
 """What a model takes in memory once loaded, worked out without reading its weights."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
 from inference.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint, Weight
 from inference.checkpoints.tensor import CHUNK_VALUES
-from inference.families import FAMILIES
-from inference.forms import Form, Quantised, held_form
-from inference.spec import GROUP, Precision, round_up
-from inference.step import STEP_SEQUENCES, STEP_TOKENS
+from inference.families import needs_of
+from inference.families.loading import Need
+from inference.forms import Form, held_form
+from inference.spec import GROUP, Attention, Delta, LayerSpec, ModelSpec, Precision, round_up
+from inference.step import FEWEST_SLOTS, PAGE_TOKENS, STEP_SEQUENCES, STEP_TOKENS, ring_pages
 
 _FLOAT_BYTES = 4
 _LOADING_BYTES = 6 * CHUNK_VALUES * _FLOAT_BYTES  # a chunk as read, widened and padded, and the one before it
 
 
 @dataclass(frozen=True)
+class LayerSize:
+    """The fields are those of the planner's `LayerCost`."""
+
+    weight_bytes: int
+    kv_bytes_per_token: int
+    slot_bytes: int
+    paged_up_to: int
+    unread_bytes: int
+    may_start: bool
+
+
+@dataclass(frozen=True)
 class Footprint:
-    layer_bytes: tuple[int, ...]
-    kv_bytes_per_token: int  # in one layer
+    layers: tuple[LayerSize, ...]
     driver_bytes: int
     head_bytes: int  # the part of that which every step reads
     working_bytes: int
     working_bytes_per_token: int
 
 
-@lru_cache(maxsize=256)  # every request asks, and a large model has hundreds of tensors
+@lru_cache(maxsize=256)  # every request asks, and a large model has thousands of tensors
 def footprint(checkpoint: Checkpoint, precision: Precision) -> Footprint:
-    spec, (*layers, driver) = checkpoint.spec, checkpoint.parts
-    shapes = FAMILIES[spec.family].shapes(spec)
-    present = [_part_bytes(shapes, layer, precision) if layer else 0 for layer in layers]
-    absent_bytes = max(present) or _part_bytes(shapes, {}, precision)
-    tables = dict.fromkeys([EMBEDDING] if spec.tied_head else [EMBEDDING, HEAD], (spec.vocabulary, spec.hidden))
-    quantised = (tensor for tensor in checkpoint.tensors.values() if isinstance(tensor, Quantised))
-    staging_bytes = max((tensor.staging_bytes for tensor in quantised), default=0)
-    logit_bytes = 2 * STEP_SEQUENCES * spec.vocabulary * _FLOAT_BYTES
-    row_values = 4 * spec.intermediate + 8 * spec.hidden + 6 * spec.heads * spec.head_dim
+    spec, (*layer_needs, driver_needs) = checkpoint.spec, needs_of(checkpoint.spec)
+    # A layer whose file is elsewhere is taken to be stored like those that are here.
+    examples = {name: tensor for part in checkpoint.parts[:-1] for name, tensor in part.items()}
+    layers = []
+    for index, (block, needs) in enumerate(zip(spec.blocks, layer_needs, strict=True)):
+        sizes = _sizes(needs, checkpoint.parts[index] or examples, precision)
+        expert_bytes = sum(size for name, size in sizes.items() if needs[name].role == "expert")
+        unread_bytes = expert_bytes - expert_bytes * block.experts.chosen // block.experts.count if block.experts else 0
+        layers.append(
+            LayerSize(sum(sizes.values()), *_state(block.mixer, precision), unread_bytes, spec.may_start_at(index))
+        )
+
+    ends = _sizes(driver_needs, checkpoint.parts[-1], precision)
+    staging_bytes = max((getattr(tensor, "staging_bytes", 0) for tensor in checkpoint.tensors.values()), default=0)
+    logit_bytes = (2 + bool(spec.logit_cap)) * STEP_SEQUENCES * spec.vocabulary * _FLOAT_BYTES
+    row_values = max(_row_values(spec, block) for block in set(spec.blocks))
     # Attention's scores for a whole step. The tuned kernels share that much among their threads.
     score_bytes = 2 * STEP_TOKENS * _FLOAT_BYTES
-    if precision is Precision.F32:
-        kv_bytes = 2 * spec.kv_heads * spec.head_dim * _FLOAT_BYTES
-        score_bytes += 2 * kv_bytes  # torch copies one layer's pages together, and the last copy is still alive
-    else:
-        kv_bytes = 2 * spec.kv_heads * (spec.head_dim + round_up(spec.head_dim, GROUP))
+    if precision is Precision.F32:  # torch copies one layer's pages together, and the last copy is still alive
+        score_bytes += 2 * max(layer.kv_bytes_per_token for layer in layers)
     return Footprint(
-        layer_bytes=tuple(size or absent_bytes for size in present),
-        kv_bytes_per_token=kv_bytes,
-        driver_bytes=_part_bytes(tables, driver, precision.for_vocabulary) + logit_bytes,
-        head_bytes=_tensor_bytes(tables[EMBEDDING], driver.get(HEAD, driver.get(EMBEDDING)), precision.for_vocabulary),
+        layers=tuple(layers),
+        driver_bytes=sum(ends.values()) + logit_bytes,
+        head_bytes=ends.get(HEAD, ends[EMBEDDING]),
         # Twice a layer's activations: smaller steps keep buffers of their own. Loading comes first.
         working_bytes=_LOADING_BYTES + max(2 * STEP_TOKENS * row_values * _FLOAT_BYTES, staging_bytes),
         working_bytes_per_token=score_bytes,
     )
 
 
-def _part_bytes(shapes: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Weight], precision: Precision) -> int:
-    return sum(_tensor_bytes(shape, tensors.get(name), precision) for name, shape in shapes.items())
+def _state(mixer: Attention | Delta, precision: Precision) -> tuple[int, int, int]:
+    """Bytes for each token in pages, bytes for each slot, and the context up to which pages take less."""
+    if isinstance(mixer, Delta):
+        return 0, mixer.state_values * _FLOAT_BYTES, 0
+    dim = mixer.head_dim
+    head_bytes = 2 * dim * _FLOAT_BYTES if precision is Precision.F32 else 2 * (dim + round_up(dim, GROUP))
+    token_bytes = mixer.kv_heads * head_bytes * (mixer.source is None)
+    ring_tokens = ring_pages(mixer.window) * PAGE_TOKENS if mixer.window else 0
+    return token_bytes, token_bytes * ring_tokens, FEWEST_SLOTS * ring_tokens
 
 
-def _tensor_bytes(shape: tuple[int, ...], tensor: Weight | None, precision: Precision) -> int:
-    if len(shape) == 1:
-        return shape[0] * _FLOAT_BYTES
-    if tensor is None:  # in a file that is elsewhere; what quantisers leave alone has 16 bits
-        return Form.plain(Precision.BF16 if precision is Precision.STORED else precision, shape[1]).matrix_bytes(
-            shape[0]
-        )
-    return held_form(tensor, shape[1], precision).matrix_bytes(shape[0])
+def _row_values(spec: ModelSpec, block: LayerSpec) -> int:
+    mixer, experts = block.mixer, block.experts
+    mixing = 4 * mixer.channels if isinstance(mixer, Delta) else (6 + 4 * mixer.gated) * mixer.heads * mixer.head_dim
+    routed = experts.chosen * 5 * (experts.mlp.width + spec.hidden) if experts else 0
+    return (
+        8 * spec.hidden
+        + mixing
+        + routed
+        + 4 * (block.mlp.width if block.mlp else 0)
+        + 4 * spec.layers * spec.layer_inputs
+    )
+
+
+def _sizes(needs: Mapping[str, Need], tensors: Mapping[str, Weight], precision: Precision) -> dict[str, int]:
+    return {name: _tensor_bytes(need, tensors.get(name), precision) for name, need in needs.items()}
+
+
+def _tensor_bytes(need: Need, tensor: Weight | None, precision: Precision) -> int:
+    if need.role == "values":
+        return math.prod(need.shape) * _FLOAT_BYTES
+    if precision is not Precision.F32:
+        precision = {"exact": Precision.STORED, "table": precision.for_vocabulary}.get(need.role, precision)
+    outputs, inputs = need.shape
+    if tensor is None:  # what quantisers leave alone has 16 bits
+        return Form.plain(Precision.BF16 if precision is Precision.STORED else precision, inputs).matrix_bytes(outputs)
+    return held_form(tensor, tensor.shape[1], precision).matrix_bytes(outputs) * inputs // tensor.shape[1]

@@ -1,49 +1,67 @@
 """The few forms in which a matrix is held in memory, whichever of the many formats it was stored in."""
 
 import hashlib
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
-from enum import IntEnum
-from typing import Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from inference.spec import GROUP, Precision, round_up
 
+SCALE_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "e8m0": 1, "u8": 1, "i8": 1}
 
-class Kind(IntEnum):
-    """Kernels know a kind by its number."""
 
-    Q4 = 0
-    Q8 = 1
-    INT4 = 2  # (value - zero point) × a float16 scale
-    INT8 = 3
-    INT4_WIDE = 4  # the same with a float32 scale
-    INT8_WIDE = 5
-    FP8 = 6  # e4m3 × a float32 scale
-    F16 = 7
-    BF16 = 8
-    F32 = 9
+@dataclass(frozen=True)
+class Kind:
+    """How weights are coded. An integer weight is
+
+        (code - centre - zero) × scale × sub_scale + offset × sub_offset
+
+    with whichever of these the kind has. Its tile is `span` GROUPs of inputs under one scale, zero and offset.
+    """
+
+    bits: int
+    element: str = "int"  # or fp8, which has a scale too; or f16, bf16, f32
+    scale: str = "f16"  # the type of scales and offsets
+    centre: int = 0
+    zeros: bool = False
+    offsets: bool = False
+    span: int = 1
+    sub: int = 0  # unless 0, the inputs under each signed byte of sub_scale: a GROUP, or half of one
+    table: tuple[int, ...] = ()  # if given, what each stored code stands for
 
     @property
     def is_integer(self) -> bool:
-        return self < Kind.FP8
+        return self.element == "int"
+
+    @property
+    def name(self) -> str:
+        return f"{self.element}{self.bits}-{hashlib.sha256(repr(self).encode()).hexdigest()[:8]}"
+
+    @cached_property
+    def fields(self) -> dict[str, tuple[int, str]]:
+        """What one output has in each tile after its codes: how many, of which type. The names are `Codes`'s."""
+        counts = {
+            "scales": (self.element in ("int", "fp8"), self.scale),
+            "zeros": (self.zeros, "u8"),
+            "offsets": (self.offsets, self.scale),
+            "sub_scales": (self.sub and self.span * GROUP // self.sub, "i8"),
+            "sub_offsets": (bool(self.sub and self.offsets) * self.span, "i8"),
+        }
+        return {name: (int(count), kind) for name, (count, kind) in counts.items() if count}
 
 
-# The bits of a weight, and the bytes of scale and zero point that one output has in each tile.
-_SIZES = {
-    Kind.Q4: (4, 2),
-    Kind.Q8: (8, 2),
-    Kind.INT4: (4, 3),
-    Kind.INT8: (8, 3),
-    Kind.INT4_WIDE: (4, 5),
-    Kind.INT8_WIDE: (8, 5),
-    Kind.FP8: (8, 4),
-    Kind.F16: (16, 0),
-    Kind.BF16: (16, 0),
-    Kind.F32: (32, 0),
-}
+Q4, Q8, FP8 = Kind(4, centre=8), Kind(8, centre=128), Kind(8, "fp8", "f32")
+F16, BF16, F32 = Kind(16, "f16"), Kind(16, "bf16"), Kind(32, "f32")
+# e2m1 doubled, to make integers of it. Its readers halve the scales.
+MXFP4 = Kind(4, scale="e8m0", centre=12, table=tuple(12 + s * v for s in (1, -1) for v in (0, 1, 2, 3, 4, 6, 8, 12)))
+_PLAIN = {Precision.Q4: Q4, Precision.Q8: Q8, Precision.F16: F16, Precision.BF16: BF16, Precision.F32: F32}
+_LONGEST_SPAN = 4  # of the kinds that may choose; a longer one would save under 1%
 
 
 @dataclass(frozen=True)
@@ -57,41 +75,75 @@ class Form:
 
     @classmethod
     def plain(cls, precision: Precision, inputs: int) -> "Form":
-        return cls(Kind[precision.name], round_up(inputs, GROUP) // GROUP)
+        return cls(_PLAIN[precision], round_up(inputs, GROUP) // GROUP)
 
     @classmethod
     def grouped(cls, kind: Kind, groups: NDArray[np.int32]) -> "Form":
-        # An FP8 tile is as long as its group, so that a scale for a whole row is held once.
-        tile_inputs = round_up(int(np.bincount(groups).max()), GROUP) if kind is Kind.FP8 else GROUP
-        columns, owners = arrange(groups, tile_inputs)
-        in_order = len(columns) == round_up(len(groups), GROUP) and (columns[: len(groups)] == np.arange(len(groups)))
-        order = "" if np.all(in_order) else hashlib.sha256(columns.tobytes()).hexdigest()[:16]
-        return cls(kind, len(owners), tile_inputs, order)
+        return _grouped(kind, groups.astype(np.int32).tobytes())
 
     @property
     def bits(self) -> int:
-        return _SIZES[self.kind][0]
+        return self.kind.bits
 
     @property
     def tile_bytes(self) -> int:
         """For one output."""
-        return self.tile_inputs * self.bits // 8 + _SIZES[self.kind][1]
+        return self.tile_inputs * self.bits // 8 + sum(n * SCALE_BYTES[kind] for n, kind in self.kind.fields.values())
 
     def matrix_bytes(self, outputs: int) -> int:
         order_bytes = 4 * self.tiles * self.tile_inputs if self.order else 0
         return round_up(outputs, GROUP) * self.tiles * self.tile_bytes + order_bytes
 
 
+@lru_cache(maxsize=64)  # thousands of experts have the same
+def _grouped(kind: Kind, group_bytes: bytes) -> Form:
+    """A tile is as long as its group where it can be, so that a scale is held once."""
+    sizes = np.bincount(groups := np.frombuffer(group_bytes, np.int32))
+    if not kind.is_integer:
+        tile_inputs = round_up(int(sizes.max()), GROUP)
+    else:
+        span = math.gcd(_LONGEST_SPAN, *(-(-sizes // GROUP)).tolist())
+        kind = kind if kind.sub else replace(kind, span=span)
+        tile_inputs = kind.span * GROUP
+    columns, owners = arrange(groups, tile_inputs)
+    in_order = len(columns) == round_up(len(groups), GROUP) and (columns[: len(groups)] == np.arange(len(groups)))
+    order = "" if np.all(in_order) else hashlib.sha256(columns.tobytes()).hexdigest()[:16]
+    return Form(kind, len(owners), tile_inputs, order)
+
+
+def even_groups(inputs: int, size: int) -> NDArray[np.int32]:
+    """A size that is not positive is the whole row."""
+    return np.arange(inputs, dtype=np.int32) // (min(size, inputs) if size > 0 else inputs)
+
+
 @dataclass(frozen=True)
 class Codes:
-    """Some rows of a quantised matrix."""
+    """Some rows of a quantised matrix, with the fields that its kind has."""
 
     values: NDArray[np.uint8]  # [row, input]
-    scales: NDArray[np.float32]  # [row, group]
-    zeros: NDArray[np.uint8] | None  # [row, group]; FP8 has none
+    scales: NDArray[np.float32]  # [row, group], and so are the next two
+    zeros: NDArray[np.uint8] | None = None
+    offsets: NDArray[np.float32] | None = None
+    sub_scales: NDArray[np.int8] | None = None  # [row, input // sub]
+    sub_offsets: NDArray[np.int8] | None = None
+
+    def weights(self, kind: Kind, groups: NDArray[np.int32]) -> NDArray[np.float32]:
+        """Of an integer kind."""
+
+        def each(field: NDArray[np.float32], sub: NDArray[np.int8] | None) -> NDArray[np.float32]:
+            spread = field.take(groups, 1)
+            return spread if sub is None else spread * sub.repeat(kind.sub, 1)
+
+        codes = np.array(kind.table, np.uint8)[self.values] if kind.table else self.values
+        weights = np.subtract(
+            codes, kind.centre if self.zeros is None else self.zeros.take(groups, 1), dtype=np.float32
+        )
+        weights *= each(self.scales, self.sub_scales)
+        if self.offsets is not None:
+            weights += each(self.offsets, self.sub_offsets)
+        return weights
 
 
-@runtime_checkable
 class Formed(Protocol):
     """A matrix that knows the form that holds its stored values exactly."""
 
@@ -99,21 +151,40 @@ class Formed(Protocol):
     def form(self) -> Form: ...
 
 
-@runtime_checkable
-class Quantised(Formed, Protocol):
+class Quantised(ABC):
+    """A matrix that is stored as codes."""
+
     @property
     def staging_bytes(self) -> int:
         """What reading it takes, beside one chunk."""
+        return 0
 
+    @property
+    @abstractmethod
+    def kind(self) -> Kind: ...
+
+    @abstractmethod
     def groups(self) -> NDArray[np.int32]:
         """For each input, the group whose scale it has."""
 
+    @abstractmethod
     def codes(self) -> Iterator[Codes]:
         """All rows, a few at a time."""
 
+    @cached_property
+    def form(self) -> Form:
+        return Form.grouped(self.kind, self.groups())
+
+    def chunks(self) -> Iterator[NDArray[np.float32]]:
+        groups = self.groups()
+        return (codes.weights(self.kind, groups) for codes in self.codes())
+
+    def read(self) -> NDArray[np.float32]:
+        return np.concatenate(list(self.chunks()))
+
 
 def held_form(matrix: object, inputs: int, precision: Precision) -> Form:
-    stored = matrix.form if isinstance(matrix, Formed) else Form.plain(Precision.F32, inputs)
+    stored: Form = getattr(matrix, "form", None) or Form.plain(Precision.F32, inputs)
     if precision is Precision.STORED:
         return stored
     asked = Form.plain(precision, inputs)

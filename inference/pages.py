@@ -29,6 +29,20 @@ class PagePool:
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    @property
+    def blank(self) -> int:
+        """Those that can be taken without losing anything."""
+        return len(self._blank)
+
+    def holds(self, key: bytes) -> bool:
+        return key in self._page_of
+
+    def forget(self, key: bytes) -> None:
+        if (page := self._page_of.pop(key, None)) is not None:
+            del self._key_of[page]
+            if self._idle.pop(page, True) is None:
+                heapq.heappush(self._blank, page)
+
     def take(self, count: int) -> list[int]:
         """Lowest first, so that the far end of the pool takes no memory until it is needed."""
         while self._idle and len(self._blank) - self._untouched < count:

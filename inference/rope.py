@@ -1,7 +1,7 @@
 """Rotary position embedding: the frequencies under each scaling rule, and the angles for a step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,28 +9,46 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inference.errors import ModelError
+from inference.step import Segment
 
 Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # radians a position, one for each pair of a head's dimensions
+    frequencies: tuple[float, ...]  # radians a position, one for each pair of the dimensions that turn
     magnitude: float = 1.0
+    stretch_after: int = 0  # unless 0, a longer sequence than this uses `stretched` throughout
+    stretched: tuple[float, ...] = ()
 
-    def angles(self, positions: NDArray[np.int64]) -> tuple[Floats, Floats]:
+    def angles(self, segments: Sequence[Segment]) -> tuple[Floats, Floats]:
         """Cosines and sines, [token, pair]. The product is taken in float32 because models were trained so."""
-        turns = (positions.astype(np.float32)[:, None] * np.array(self.frequencies, np.float32)).astype(np.float64)
+        parts = []
+        for segment in segments:
+            frequencies = np.array((segment.stretched and self.stretched) or self.frequencies, np.float32)
+            parts.append(np.arange(segment.start, segment.end, dtype=np.float32)[:, None] * frequencies)
+        turns = np.concatenate(parts).astype(np.float64)
         return (np.cos(turns) * self.magnitude).astype(np.float32), (np.sin(turns) * self.magnitude).astype(np.float32)
 
 
 def make_rope(head_dim: int, theta: float, max_context: int, scaling: Mapping[str, Any]) -> Rope:
-    """`scaling` has the fields of a Hugging Face `rope_scaling` block."""
-    plain = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    """`scaling` has the fields of a Hugging Face `rope_scaling` block, and may have a GGUF file's `divisors`."""
+    kind, share = scaling.get("rope_type") or scaling.get("type") or "default", scaling.get("partial_rotary_factor", 1)
+    turning = int(head_dim * share)
+    if turning % 2 or not 0 < turning <= head_dim:
+        raise ValueError(f"{turning} of a head's {head_dim} dimensions cannot turn in pairs")
+    head_dim = head_dim if kind == "proportional" else turning
+    plain = theta ** -(np.arange(0, head_dim, 2) / head_dim) / np.array(scaling.get("divisors", 1))
     trained_context = scaling.get("original_max_position_embeddings") or max_context
-    kind = scaling.get("rope_type") or scaling.get("type") or "default"
-    if kind in ("default", "dynamic"):  # dynamic scaling begins beyond the model's context, which is never offered
+    # Dynamic scaling begins beyond the model's context, which is never offered. On text, mrope's three positions agree.
+    if kind in ("default", "dynamic", "mrope"):
         return Rope(tuple(plain.tolist()))
+    if kind == "proportional":
+        return Rope(tuple((plain * (np.arange(len(plain)) < turning // 2) / scaling.get("factor", 1)).tolist()))
+    if kind == "longrope":
+        growth = math.log(max(scaling.get("factor") or max_context / trained_context, 1), trained_context)
+        short, long = (tuple((plain / np.array(scaling[key])).tolist()) for key in ("short_factor", "long_factor"))
+        return Rope(short, scaling.get("attention_factor") or math.sqrt(1 + growth), trained_context, long)
 
     # Every other rule slows some frequencies by `factor`. They differ in how much of each is kept as it was.
     factor, magnitude = scaling.get("factor") or max_context / trained_context, 1.0

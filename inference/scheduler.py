@@ -4,12 +4,14 @@ Several steps may be on their way at once. Every stage runs steps in the order o
 is given back can be handed out again at once: its new owner writes only after the old one has read.
 """
 
+from bisect import bisect_right
 from dataclasses import replace
-from itertools import count
+from itertools import accumulate, count
 
 from inference.pages import PagePool
 from inference.request import Draw, Finish, Token, TokenRequest
 from inference.sequence import Sequence
+from inference.spec import Traits
 from inference.speculation.guesser import Guesser
 from inference.step import STEP_SEQUENCES, STEP_TOKENS, Step
 
@@ -25,8 +27,11 @@ class Scheduler:
         cache_pages: int | None = None,
         step_tokens: int = STEP_TOKENS,
         step_sequences: int = STEP_SEQUENCES,
+        slots: int = 0,
+        traits: Traits | None = None,
     ) -> None:
         self.pool, self._stages, self._guesser = PagePool(pages, cache_pages or pages), stages, guesser
+        self.slots, self._traits = PagePool(slots, slots) if slots else None, traits or Traits()
         self._step_tokens, self._step_sequences = step_tokens, step_sequences
         self._sequences: dict[int, Sequence] = {}  # oldest first
         self._sequence_ids, self._step_ids = count(), count()
@@ -37,7 +42,7 @@ class Scheduler:
         return self._stages + (self._stages > 1 and not self._streams())
 
     def add(self, request: TokenRequest) -> int:
-        sequence = Sequence(next(self._sequence_ids), request, self.pool)
+        sequence = Sequence(next(self._sequence_ids), request, self.pool, self.slots, self._traits)
         self._sequences[sequence.id] = sequence
         return sequence.id
 
@@ -60,24 +65,28 @@ class Scheduler:
         step_id, streams = next(self._step_ids), self._streams()
         # Streams go first, in as many batches as there are stages, so that every stage has one to work on.
         batch = [sequence for sequence in ready if sequence.streaming][: -(-streams // self._stages)]
+        rows = list(accumulate(sequence.resent + 1 for sequence in batch))
+        batch = batch[: max(bisect_right(rows, self._step_tokens), 1)]
         prompts = [sequence for sequence in ready if not sequence.streaming]
         spare_outputs = min(self._step_sequences, self._step_tokens) - len(batch) - len(prompts)
-        guesses = self._guesser.guess(batch, spare_outputs) if self._guesser else {}
+        spare_rows = self._step_tokens - sum(sequence.resent + 1 for sequence in batch)
+        guesses = self._guesser.guess(batch, min(spare_outputs, spare_rows)) if self._guesser else {}
         parts = [sequence.send(step_id, 1, guesses.get(sequence.id, ())) for sequence in batch]
         spare_outputs -= sum(map(len, guesses.values()))
 
         # Short chunks let streams run between them, and fill a ring sooner.
         budget = self._step_tokens // (4 if streams else 2 if self._stages > 1 else 1)
-        budget = min(budget, self._step_tokens - sum(len(segment.tokens) for segment, _ in parts))
+        budget = min(budget, self._step_tokens - sum(len(part.segment.tokens) for part in parts))
         if step_id % 2:  # the oldest and the shortest take turns, so that a short prompt passes a long one
             prompts.sort(key=lambda sequence: sequence.unsent)
         for sequence in prompts:
             if budget > 0:
                 most = sequence.first_output + 1 + max(spare_outputs, 0) - sequence.sent
-                segment, draw = sequence.send(step_id, min(budget, sequence.unsent, most))
-                parts.append((segment, draw))
-                budget, spare_outputs = budget - len(segment.tokens), spare_outputs - max(segment.outputs - 1, 0)
-        return Step(step_id, tuple(segment for segment, _ in parts)), [draw for _, draw in parts if draw]
+                parts.append(part := sequence.send(step_id, min(budget, sequence.unsent, most)))
+                budget -= len(part.segment.tokens)
+                spare_outputs -= max(part.segment.outputs - 1, 0)
+        ops = tuple(op for part in parts for op in part.ops)
+        return Step(step_id, tuple(part.segment for part in parts), {}, ops), [part.draw for part in parts if part.draw]
 
     def complete(self, step: Step, drawn: list[list[Token]]) -> dict[int, list[Token]]:
         """Take the tokens of each of a step's draws, and return them by sequence. A finished sequence is removed."""
@@ -116,17 +125,19 @@ class Scheduler:
         return sum(sequence.streaming for sequence in self._sequences.values())
 
     def _give_pages(self) -> list[Sequence]:
-        """The oldest sequences, as many as can have pages for all of their tokens.
+        """The oldest sequences, as many as can have a slot and pages for all of their tokens.
 
         A running sequence that outgrows the pool takes pages from the youngest, which is computed again later.
         """
         queue = list(self._sequences.values())[: self._step_sequences]
         for index, sequence in enumerate(queue):
-            while sequence.pages and sequence.pages_missing > self.pool.free:
-                next(younger for younger in reversed(queue) if younger.pages).release()
+            younger = [other for other in queue[index + 1 :] if other.pages]
+            sequence.restart_if_stretched()
+            while younger and sequence.pages_missing > self.pool.free:
+                younger.pop().release()
             if not sequence.awaiting_token:
                 sequence.skip_cached()
-            if sequence.pages_missing > self.pool.free:
+            if sequence.pages_missing > self.pool.free or sequence.lacks_slot:
                 sequence.release()
                 return queue[:index]
             sequence.pages += self.pool.take(sequence.pages_missing)

@@ -10,65 +10,98 @@ from numpy.typing import NDArray
 from inference.adapters.backend import AdaptedBackend
 from inference.adapters.lora import Lora
 from inference.backends.base import Backend, Layers
-from inference.checkpoints.checkpoint import EMBEDDING, FINAL_NORM, HEAD, Checkpoint
+from inference.checkpoints.checkpoint import Checkpoint
 from inference.errors import StepError
 from inference.families import FAMILIES
-from inference.step import HIDDEN, PAGE_TOKENS, STEP_TOKENS, Step, Tensor
+from inference.families.loading import Loader, Room
+from inference.step import HIDDEN, LAYER_INPUTS, PAGE_TOKENS, STEP_TOKENS, StateAction, Step, Tensor
 
 
 class Shard:
     """The shard that starts at layer 0 is the driver's, and also holds the embedding and the output head."""
 
     def __init__(
-        self, backend: Backend, checkpoint: Checkpoint, layers: range, kv_tokens: int, adapters: Sequence[Lora] = ()
+        self,
+        backend: Backend,
+        checkpoint: Checkpoint,
+        layers: range,
+        kv_tokens: int,
+        slots: int = 0,
+        adapters: Sequence[Lora] = (),
     ) -> None:
         self._backend = backend = AdaptedBackend(backend, checkpoint, adapters)
-        self._spec, self._range = checkpoint.spec, layers
-        self._pages = kv_tokens // PAGE_TOKENS
-        family = FAMILIES[self._spec.family]
-        self._layers = tuple(family(backend, self._spec, checkpoint.layer(index), self._pages) for index in layers)
+        self._spec = spec = checkpoint.spec
+        self._range, self._room = layers, Room(kv_tokens // PAGE_TOKENS, slots)
+        if not spec.may_start_at(layers.start) or (spec.traits.recurrent and not slots):
+            raise StepError("The plan does not suit this model. Install the same release of Hearth on every node.")
+
+        def loader(index: int) -> Loader:
+            return Loader(backend, spec, index, checkpoint.part(index), self._room)
+
+        family = FAMILIES[spec.family]
+        self._layers = tuple(family.layer(loader(index), spec.blocks[index]) for index in layers)
+        self._ropes = {attention.rope for attention in spec.attentions}
         if layers.start == 0:
-            tensors = checkpoint.tensors
-            self._embedding = backend.load_vocabulary(tensors[EMBEDDING])
-            self._head = self._embedding if self._spec.tied_head else backend.load_vocabulary(tensors[HEAD])
-            self._final_norm = backend.array(tensors[FINAL_NORM].read())
+            self._ends = family.ends(loader(spec.layers))
 
     def forward(self, step: Step) -> Step:
         """The step as the next stage gets it. After the model's last layer, only the rows that the driver wants."""
         self._check(step)
-        backend = self._backend
+        backend, spec, is_last = self._backend, self._spec, self._range.stop == self._spec.layers
         backend.assign_rows((segment.adapter, len(segment.tokens)) for segment in step.segments)
         if self._range.start == 0:
-            x = backend.embed([token for segment in step.segments for token in segment.tokens], self._embedding)
+            x, inputs = self._ends.embed([token for segment in step.segments for token in segment.tokens])
         else:
-            x = backend.array(step.tensors[HIDDEN].matrix(step.rows, self._spec.hidden))
+            x = step.tensors[HIDDEN].matrix(step.rows, spec.hidden)
+            inputs = (
+                step.tensors[LAYER_INPUTS].matrix(step.rows, spec.layers * spec.layer_inputs)
+                if spec.layer_inputs
+                else x[:, :0]
+            )
         layers: Layers = self._layers
-        if self._range.stop == self._spec.layers and not any(segment.outputs for segment in step.segments):
+        if is_last and not any(segment.outputs for segment in step.segments):
             layers = (*layers[:-1], self._layers[-1].remember)
-        hidden = backend.numpy(backend.through(layers, x, backend.batch(step.segments, self._spec.rope)))
-        if self._range.stop == self._spec.layers:
+        self._copy_state(step, StateAction.RESTORE)
+        batch = backend.batch(step.segments, self._ropes)
+        hidden = backend.numpy(backend.through(layers, backend.array(x), backend.array(inputs), batch))
+        self._copy_state(step, StateAction.SNAPSHOT)
+        if is_last:
             ends = accumulate(len(segment.tokens) for segment in step.segments)
             hidden = np.concatenate([hidden[end - s.outputs : end] for s, end in zip(step.segments, ends, strict=True)])
-        return replace(step, tensors={HIDDEN: Tensor.of(hidden)})
+        onward = {LAYER_INPUTS: Tensor.of(inputs)} if spec.layer_inputs and not is_last else {}
+        return replace(step, tensors={HIDDEN: Tensor.of(hidden), **onward})
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         """One row for each output of a step that has been through every layer."""
         backend, outputs = self._backend, sum(segment.outputs for segment in step.segments)
         backend.assign_rows((segment.adapter, segment.outputs) for segment in step.segments)
-        x = backend.array(step.tensors[HIDDEN].matrix(outputs, self._spec.hidden))
-        return backend.numpy(backend.linear(backend.norm(x, self._final_norm, self._spec.norm_eps), self._head))
+        return self._ends.logits(backend.array(step.tensors[HIDDEN].matrix(outputs, self._spec.hidden)))
+
+    def _copy_state(self, step: Step, action: StateAction) -> None:
+        for op in (op for op in step.state_ops if op.action is action):
+            source, target = (op.slot, op.snapshot) if action is StateAction.SNAPSHOT else (op.snapshot, op.slot)
+            for state in self._room.in_slots:
+                self._backend.copy_slot(state, source, target)
 
     def _check(self, step: Step) -> None:
         """Kernels trust their indexes, and steps come over the network."""
-        if not 0 < step.rows <= STEP_TOKENS or (self._range.start > 0 and HIDDEN not in step.tensors):
+        pages, slots = self._room.pages, range(self._room.slots or 1)
+        tensors = {HIDDEN, *[LAYER_INPUTS] * bool(self._spec.layer_inputs)} if self._range.start else set()
+        if not 0 < step.rows <= STEP_TOKENS or not tensors <= step.tensors.keys():
             raise StepError(f"A step must bring 1 to {STEP_TOKENS} tokens and their activations.")
+        if not all(op.slot in slots and op.snapshot in slots for op in step.state_ops):
+            raise StepError("A step names a snapshot that this model does not have.")
         for segment in step.segments:
             if segment.adapter and segment.adapter not in self._backend.adapters:
                 raise StepError(f"The adapter {segment.adapter!r} is not loaded.")
             if not (
-                0 <= segment.start < segment.end <= len(segment.pages) * PAGE_TOKENS <= self._pages * PAGE_TOKENS
-                and 0 <= min(segment.pages) <= max(segment.pages) < self._pages
+                0 <= segment.start < segment.end <= len(segment.pages) * PAGE_TOKENS <= pages * PAGE_TOKENS
+                and 0 <= min(segment.pages) <= max(segment.pages) < pages
                 and 0 <= min(segment.tokens) <= max(segment.tokens) < self._spec.vocabulary
-                and 0 <= segment.outputs <= len(segment.tokens)
+                and 0
+                <= min(segment.outputs, segment.passing)
+                <= max(segment.outputs, segment.passing)
+                <= len(segment.tokens)
+                and segment.slot in slots
             ):
                 raise StepError("A step names tokens, positions or pages that this model does not have.")

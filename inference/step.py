@@ -13,10 +13,17 @@ PAGE_TOKENS = 32
 STEP_TOKENS = 128  # a longer prompt is cut into chunks, so that other streams and cancellations get their turn
 STEP_SEQUENCES = 32  # also the most rows of logits in a step, guesses included
 HIDDEN = "hidden"  # the tensor that every family passes on
+LAYER_INPUTS = "layer_inputs"  # and one that the driver makes for the layers of some
+FEWEST_SLOTS = 3  # of a model that has any: a running answer, and snapshots at the ends of its prompt and of its text
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def ring_pages(window: int) -> int:
+    """What a sequence needs of a layer that sees only a window: that, and a step beyond it."""
+    return pages_for(window + STEP_TOKENS) + 1
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,9 @@ class Segment:
     pages: tuple[int, ...]  # where positions 0 to `end` live in the KV pool
     outputs: int  # how many of the last rows return to the driver
     adapter: str = ""
+    slot: int = 0  # where the sequence has its state that is not in pages
+    passing: int = 0  # how many of the last rows are to leave no mark on recurrent state
+    stretched: bool = False  # see `Rope`
 
     @property
     def end(self) -> int:
@@ -54,15 +64,14 @@ class Segment:
 class StateAction(IntEnum):
     SNAPSHOT = 1
     RESTORE = 2
-    FREE = 3
 
 
 @dataclass(frozen=True)
 class StateOp:
-    """For layers whose state is not addressed by position. A paged KV cache needs none."""
+    """A copy between a sequence's slot and a snapshot's. RESTORE comes before the step's layers, SNAPSHOT after."""
 
     action: StateAction
-    sequence: int
+    slot: int
     snapshot: int
 
 

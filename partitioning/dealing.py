@@ -11,13 +11,14 @@ _ORDERS_TRIED = 64
 class Room:
     size_bytes: int
     layers: frozenset[int] | None  # the only ones that it can take
+    cuts: frozenset[int]  # where its range may end
 
     def reach(self, layer_bytes: Sequence[int], first: int) -> int:
         """The end of the longest range from `first` that it can take."""
         end, left_bytes = first, self.size_bytes
         while end < len(layer_bytes) and layer_bytes[end] <= left_bytes and (self.layers is None or end in self.layers):
             end, left_bytes = end + 1, left_bytes - layer_bytes[end]
-        return end
+        return next((cut for cut in range(end, first, -1) if cut in self.cuts), first)
 
 
 def fewest(layer_bytes: Sequence[int], rooms: Sequence[Room]) -> list[int] | None:
@@ -53,7 +54,7 @@ def in_proportion(layer_bytes: Sequence[int], rooms: Sequence[Room]) -> list[ran
     for room in rooms:
         following: dict[int, tuple[float, list[range]]] = {}
         for first, (score, ranges) in best.items():
-            for end in range(first + 1, room.reach(layer_bytes, first) + 1):
+            for end in filter(room.cuts.__contains__, range(first + 1, room.reach(layer_bytes, first) + 1)):
                 total = score + (edges[end] - edges[first]) ** 2 / room.size_bytes
                 if end not in following or total <= following[end][0]:
                     following[end] = (total, [*ranges, range(first, end)])

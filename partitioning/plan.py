@@ -25,6 +25,16 @@ class Device:
 class LayerCost:
     weight_bytes: int
     kv_bytes_per_token: int
+    slot_bytes: int = 0  # what it holds for each sequence in place of pages: recurrent state, or a window's ring
+    paged_up_to: int = 0  # in a context no longer than this it uses pages all the same
+    unread_bytes: int = 0  # of experts that a token does not choose
+    may_start: bool = True  # a stage may begin with it
+
+    def state_bytes(self, context: int, tokens: int, slots: int) -> int:
+        return self.slot_bytes * slots if self.in_slots(context) else self.kv_bytes_per_token * tokens
+
+    def in_slots(self, context: int) -> bool:
+        return bool(self.slot_bytes) and context > self.paged_up_to
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class ModelCosts:
     page_tokens: int  # the KV pool comes in whole pages
     head_bytes: int = 0  # the part of `driver_bytes` that is read for every token
     hop_bytes: int = 0  # one token's activations
+    fewest_slots: int = 1
 
     def pool_tokens(self, context: int) -> int:
         return -(-context // self.page_tokens) * self.page_tokens
@@ -50,7 +61,13 @@ class ModelCosts:
 
     def layer_bytes(self, context: int) -> list[int]:
         """Each layer with the KV cache for one context."""
-        return [layer.weight_bytes + layer.kv_bytes_per_token * self.pool_tokens(context) for layer in self.layers]
+        tokens = self.pool_tokens(context)
+        return [layer.weight_bytes + layer.state_bytes(context, tokens, self.fewest_slots) for layer in self.layers]
+
+    @property
+    def cuts(self) -> frozenset[int]:
+        """Where one stage may end and the next begin."""
+        return frozenset([*(index for index, layer in enumerate(self.layers) if layer.may_start), len(self.layers)])
 
     def total_bytes(self, context: int) -> int:
         """The whole model on one device."""
@@ -74,3 +91,4 @@ class Plan:
     context: int
     kv_tokens: int  # the size of the KV pool, the same on every stage
     reason: str
+    slots: int = 0  # likewise; none if every layer uses pages

@@ -11,6 +11,7 @@ DEFAULT_CONTEXT = 32_768
 SHORTEST_CONTEXT = 512  # a plan is not shortened below this unless the user asks for it
 CONTEXT_STEP = 256
 MOST_CONTEXTS_POOLED = 4
+MOST_SLOTS = 24
 # The share of a set's time for a token that another must beat: one of the same size, and one with a further device.
 _BEYOND_NOISE, _CLEARLY_FASTER = 0.9, 0.75
 _WORTH_MOVING_S = 0.003
@@ -55,22 +56,35 @@ def make_plan(plan_id: str, devices: Sequence[Device], costs: ModelCosts, contex
 
     ranges, layer_bytes = _deal(ring, costs, context), costs.layer_bytes(context)
     loads = [sum(layer_bytes[layer] for layer in layers) for layers in ranges]
-    token_bytes = [sum(costs.layers[layer].kv_bytes_per_token for layer in layers) for layers in ranges]
-    # More KV lets long conversations run side by side. It leaves most of what is spare to other models.
-    spare_tokens = min(
-        (room.size_bytes - load) // 4 // max(size, 1)
-        for room, load, size in zip(_rooms(ring, costs, context), loads, token_bytes, strict=True)
-    )
-    one_context = costs.pool_tokens(context)
-    extra_tokens = min(spare_tokens // costs.page_tokens * costs.page_tokens, (MOST_CONTEXTS_POOLED - 1) * one_context)
+    spare = [room.size_bytes - load for room, load in zip(_rooms(ring, costs, context), loads, strict=True)]
+
+    def state_bytes(layers: range, tokens: int, slots: int) -> int:
+        return sum(costs.layers[layer].state_bytes(context, tokens, slots) for layer in layers)
+
+    def affordable(tokens: int, slots: int) -> int:
+        return min(
+            size // 4 // max(state_bytes(layers, tokens, slots), 1) for size, layers in zip(spare, ranges, strict=True)
+        )
+
+    # More state lets long conversations run side by side. It leaves at least half of what is spare to other models.
+    one_context, has_slots = costs.pool_tokens(context), any(layer.in_slots(context) for layer in costs.layers)
+    extra_tokens = min(affordable(costs.page_tokens, 0) * costs.page_tokens, (MOST_CONTEXTS_POOLED - 1) * one_context)
+    extra_slots = min(affordable(0, 1), MOST_SLOTS - costs.fewest_slots)
 
     stages = tuple(
-        Stage(d.id, d.name, layers, costs.fixed_bytes(context, driver=d is ring[0]) + load + extra_tokens * size)
-        for d, layers, load, size in zip(ring, ranges, loads, token_bytes, strict=True)
+        Stage(d.id, d.name, layers, d.memory_bytes - size + state_bytes(layers, extra_tokens, extra_slots))
+        for d, layers, size in zip(ring, ranges, spare, strict=True)
     )
     left_out = [device for device in ranked if device not in ring]
     reason = _reason(stages, left_out, costs, spread) if spread or len(ring) == len(needed) else _one_more(needed)
-    return Plan(plan_id, stages, context, one_context + extra_tokens, reason + why)
+    return Plan(
+        plan_id,
+        stages,
+        context,
+        one_context + extra_tokens,
+        reason + why,
+        has_slots * (costs.fewest_slots + extra_slots),
+    )
 
 
 def is_clearly_faster(new: Plan, old: Plan, devices: Sequence[Device], costs: ModelCosts) -> bool:
@@ -96,7 +110,10 @@ def _line_up(devices: Sequence[Device], costs: ModelCosts, context: int) -> tupl
 
 
 def _rooms(ring: Sequence[Device], costs: ModelCosts, context: int) -> list[dealing.Room]:
-    return [dealing.Room(d.memory_bytes - costs.fixed_bytes(context, driver=d is ring[0]), d.layers) for d in ring]
+    cuts = costs.cuts
+    return [
+        dealing.Room(d.memory_bytes - costs.fixed_bytes(context, driver=d is ring[0]), d.layers, cuts) for d in ring
+    ]
 
 
 def _deal(ring: Sequence[Device], costs: ModelCosts, context: int) -> list[range]:
@@ -135,8 +152,8 @@ def _reason(stages: Sequence[Stage], left_out: Sequence[Device], costs: ModelCos
         return "spread over all nodes on request"
     if spread:
         why = (
-            "there are more nodes than layers"
-            if len(stages) == len(costs.layers)
+            f"there are more nodes than layers{' that can be parted' * (len(costs.cuts) <= len(costs.layers))}"
+            if len(stages) == len(costs.cuts) - 1
             else "too little memory for a layer, or not its files"
         )
         return f"spread on request, without {', '.join(device.name for device in left_out)}: {why}"

@@ -16,7 +16,7 @@ def explain_refusal(
     wanted = wanted_context(costs, requested)
     context = wanted if requested else min(wanted, SHORTEST_CONTEXT)
     weights = sum(layer.weight_bytes for layer in costs.layers) + costs.driver_bytes
-    cache = sum(layer.kv_bytes_per_token for layer in costs.layers) * costs.pool_tokens(context)
+    cache = sum(costs.layer_bytes(context)) + costs.driver_bytes - weights
     offers = ", ".join(f"{device.name} {format_bytes(device.memory_bytes)}" for device in devices)
 
     remedies = [

@@ -18,9 +18,9 @@ def with_rates(devices: Sequence[Device]) -> list[Device]:
 
 
 def token_s(ring: Sequence[Device], costs: ModelCosts, context: int) -> float:
-    """A decode step reads every weight once. Layers are taken to be dealt exactly in proportion to room."""
+    """A decode step reads each weight that it uses once. Layers are taken to be dealt exactly in proportion to room."""
     rooms = [max(d.memory_bytes - costs.fixed_bytes(context, driver=d is ring[0]), 1) for d in ring]
-    weight_bytes = sum(layer.weight_bytes for layer in costs.layers)
+    weight_bytes = sum(layer.weight_bytes - layer.unread_bytes for layer in costs.layers)
     reading_s = sum(weight_bytes * room / sum(rooms) / d.bytes_per_s for d, room in zip(ring, rooms, strict=True))
     return reading_s + costs.head_bytes / ring[0].bytes_per_s + hops_s(ring, costs)
 

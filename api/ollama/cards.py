@@ -45,7 +45,7 @@ def _details(card: Card) -> Json:
     size = f"{card.parameters / 1e9:.1f}B" if card.parameters >= 1e9 else f"{card.parameters / 1e6:.0f}M"
     return {
         "parent_model": "",
-        "format": "safetensors",
+        "format": card.format,
         "family": card.family,
         "families": [card.family] if card.family else [],
         "parameter_size": size if card.parameters else "",

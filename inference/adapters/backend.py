@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from inference.adapters.lora import Lora
-from inference.backends.base import Array, Backend, Batch, Layers, Linear, Stored, in_turn
+from inference.backends.base import Array, Backend, Bank, Batch, Layers, Linear, Routing, Stored, in_turn
 from inference.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
 from inference.rope import Floats
 
@@ -26,6 +26,12 @@ class _Adapted:
     lookup_changes: _Changes  # a tied matrix is adapted separately as embedding and as head
 
 
+@dataclass(frozen=True)
+class _AdaptedBank:
+    weight: Bank
+    changes: list[_Changes]  # by expert
+
+
 class AdaptedBackend:
     """The changes are small, so NumPy computes them, in float32, whatever the base's precision."""
 
@@ -34,9 +40,17 @@ class AdaptedBackend:
         self._names = {id(tensor): name for name, tensor in checkpoint.tensors.items()}
         self._tied = checkpoint.spec.tied_head
         self._rows: list[tuple[str, slice]] = []
-        self.kv_cache, self.batch, self.add = backend.kv_cache, backend.batch, backend.add
-        self.array, self.numpy = backend.array, backend.numpy
-        self.norm, self.rope, self.attention, self.gate = backend.norm, backend.rope, backend.attention, backend.gate
+        self.kv_cache, self.delta_state, self.copy_slot = backend.kv_cache, backend.delta_state, backend.copy_slot
+        self.batch, self.array, self.numpy, self.columns = backend.batch, backend.array, backend.numpy, backend.columns
+        self.add, self.scale, self.norm, self.gate = backend.add, backend.scale, backend.norm, backend.gate
+        self.rope, self.write, self.attend = backend.rope, backend.write, backend.attend
+        self.convolve, self.delta_rule = backend.convolve, backend.delta_rule
+        self.route, self.dispatch, self.pairs, self.combine = (
+            backend.route,
+            backend.dispatch,
+            backend.pairs,
+            backend.combine,
+        )
 
     def assign_rows(self, runs: Iterable[tuple[str, int]]) -> None:
         """Say which adapter, if any, each run of rows has in the products that follow."""
@@ -46,19 +60,21 @@ class AdaptedBackend:
                 self._rows.append((adapter, slice(first, first + count)))
             first += count
 
-    def load_linear(self, weights: Sequence[Stored], biases: Sequence[Stored]) -> _Adapted:
-        changes = self._changes([self._names[id(weight)] for weight in weights], [w.shape[0] for w in weights])
-        return _Adapted(self._backend.load_linear(weights, biases), changes, {})
+    def load_linear(self, weights: Sequence[Stored], biases: Sequence[Stored], exact: bool = False) -> _Adapted:
+        return _Adapted(self._backend.load_linear(weights, biases, exact), self._stacked(weights), {})
+
+    def load_bank(self, weights: Sequence[Sequence[Stored]], biases: Sequence[Sequence[Stored]]) -> _AdaptedBank:
+        return _AdaptedBank(self._backend.load_bank(weights, biases), list(map(self._stacked, weights)))
 
     def load_vocabulary(self, weight: Stored) -> _Adapted:
-        is_embedding, (tokens, hidden) = self._names[id(weight)] == EMBEDDING, weight.shape
-        as_head = self._changes([HEAD], [tokens]) if self._tied or not is_embedding else {}
-        as_embedding = self._changes([EMBEDDING], [hidden]) if is_embedding else {}
+        name, (tokens, width) = self._names[id(weight)], weight.shape
+        as_head = self._changes([HEAD], [tokens]) if name == HEAD or (self._tied and name == EMBEDDING) else {}
+        as_embedding = self._changes([name], [width]) if name != HEAD else {}
         return _Adapted(self._backend.load_vocabulary(weight), as_head, as_embedding)
 
-    def through(self, layers: Layers, x: Array, batch: Batch) -> Array:
+    def through(self, layers: Layers, x: Array, inputs: Array, batch: Batch) -> Array:
         """The back end could not repeat what NumPy does here."""
-        return (in_turn if self._rows else self._backend.through)(layers, x, batch)
+        return (in_turn if self._rows else self._backend.through)(layers, x, inputs, batch)
 
     def embed(self, tokens: Sequence[int], table: _Adapted) -> Array:
         y = self.numpy(self._backend.embed(tokens, table.weight))
@@ -76,6 +92,22 @@ class AdaptedBackend:
             for change in weight.changes.get(adapter, ()):
                 y[rows, change.columns] += inputs[rows] @ change.down @ change.up
         return self.array(y)
+
+    def expert_linear(self, x: Array, bank: _AdaptedBank, routing: Routing) -> Array:
+        product = self._backend.expert_linear(x, bank.weight, routing)
+        if not (self._rows and any(bank.changes)):
+            return product
+        inputs, y, (sources, experts) = self.numpy(x), self.numpy(product), self.pairs(routing)
+        for adapter, rows in self._rows:
+            own = (rows.start <= sources) & (sources < rows.stop)
+            for expert in set(experts[own].tolist()):
+                for change in bank.changes[expert].get(adapter, ()):
+                    copies = own & (experts == expert)
+                    y[copies, change.columns] += inputs[copies] @ change.down @ change.up
+        return self.array(y)
+
+    def _stacked(self, weights: Sequence[Stored]) -> _Changes:
+        return self._changes([self._names[id(weight)] for weight in weights], [weight.shape[0] for weight in weights])
 
     def _changes(self, names: Sequence[str], widths: Sequence[int]) -> _Changes:
         changes: _Changes = {}

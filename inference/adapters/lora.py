@@ -14,10 +14,11 @@ from download.errors import MissingFileError
 from download.folder import Folder
 from inference.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
 from inference.checkpoints.containers import find_contents
+from inference.checkpoints.names import canonical, is_foreign
 from inference.checkpoints.tensor import FLOATS, StoredTensor
 from inference.errors import ModelError
-from inference.families import FAMILIES
 from inference.rope import Floats
+from inference.spec import Delta
 
 CONFIG = "adapter_config.json"
 _WHOLE_WEIGHTS = [f"{file}{end}" for end in (".index.json", "") for file in ("model.safetensors", "pytorch_model.bin")]
@@ -88,12 +89,12 @@ class Lora:
 
     def check_fits(self, base: Checkpoint, base_name: str) -> None:
         spec = base.spec
-        shapes: dict[str, tuple[int, ...]] = {
-            EMBEDDING: (spec.hidden, spec.vocabulary),
-            HEAD: (spec.vocabulary, spec.hidden),
-        }
-        layer = FAMILIES[spec.family].shapes(spec)
-        shapes |= {f"layers.{index}.{name}": shape for index in range(spec.layers) for name, shape in layer.items()}
+        # Of a table, a token is an input.
+        shapes = {name: need.shape[:: -1 if need.role == "table" else 1] for name, need in base.needs.items()}
+        shapes[HEAD] = (spec.vocabulary, spec.hidden)
+        tiled = any(isinstance(block.mixer, Delta) and block.mixer.tiled for block in spec.blocks)
+        if tiled and any(".linear_attn." in name for name in self.pairs):
+            raise _refusal(self.where, "changes delta nets whose heads a GGUF file has reordered")
         for name, pair in self.pairs.items():
             if pair.shape != shapes.get(name):
                 raise ModelError(
@@ -111,7 +112,11 @@ class Lora:
 
 def is_adapter(folder: Folder) -> bool:
     """Trainers such as axolotl leave the base's config beside an adapter. With weights too, it is a merged model."""
-    return folder.has(CONFIG) and not (folder.has("config.json") and any(map(folder.has, _WHOLE_WEIGHTS)))
+    return (
+        not folder.gguf
+        and folder.has(CONFIG)
+        and not (folder.has("config.json") and any(map(folder.has, _WHOLE_WEIGHTS)))
+    )
 
 
 def declared_base(folder: Folder) -> str:
@@ -134,7 +139,8 @@ def read_lora(folder: Folder) -> Lora:
 
     pairs, copies = {}, {}
     for module, found in parts.items():
-        name = f"{module.removeprefix('model.')}.weight"
+        if is_foreign(name := canonical(f"{module}.weight")):  # the eyes and ears of a multimodal model
+            continue
         if "copy" in found:
             copies[name] = found.pop("copy")
         if not found:

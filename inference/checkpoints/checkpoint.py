@@ -8,10 +8,12 @@ from typing import Protocol
 
 from download.errors import MissingFileError
 from inference.backends.base import Stored
+from inference.families import needs_of
+from inference.families.loading import Need
 from inference.forms import Formed
 from inference.spec import ModelSpec, Precision
 
-EMBEDDING, FINAL_NORM, HEAD = "embed_tokens.weight", "norm.weight", "lm_head.weight"
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 class Weight(Stored, Formed, Protocol):
@@ -24,10 +26,11 @@ class Checkpoint:
     """A model has parts: each layer, and last the driver's tensors. A part is here whole or not at all."""
 
     spec: ModelSpec
-    tensors: Mapping[str, Weight]  # EMBEDDING, FINAL_NORM, HEAD unless tied, and layers.N.<the family's names>
+    tensors: Mapping[str, Weight]  # by the names in `needs`
     format: str  # for people
     precision: Precision  # the narrowest that holds every matrix as it is stored
     missing_files: tuple[str, ...] = ()
+    note: str = ""  # for its owner
 
     @cached_property
     def parts(self) -> tuple[dict[str, Weight], ...]:
@@ -38,11 +41,17 @@ class Checkpoint:
             parts[index][name.removeprefix(f"layers.{index}.")] = tensor
         return tuple(parts)
 
-    def layer(self, index: int) -> dict[str, Weight]:
+    @property
+    def needs(self) -> dict[str, Need]:
+        return all_needs(self.spec)
+
+    def part(self, index: int) -> dict[str, Weight]:
         if not self.parts[index]:
-            raise MissingFileError(
-                f"Layer {index} is in a file that this machine lacks. Copy {', '.join(self.missing_files)} to it."
+            what, files = (
+                f"Layer {index}" if index < self.spec.layers else "The embedding",
+                ", ".join(self.missing_files),
             )
+            raise MissingFileError(f"{what} is in a file that this machine lacks. Copy {files} to it.")
         return self.parts[index]
 
     @cached_property
@@ -51,7 +60,9 @@ class Checkpoint:
         config = _describe(self.spec).encode()
 
         def digest(part: Mapping[str, Weight]) -> str:
-            samples = (f"{name} {part[name].shape}".encode() + part[name].sample() for name in sorted(part))
+            # Of hundreds of experts, the first stands for all.
+            names = (name for name in sorted(part) if ".experts." not in name or ".experts.0." in name)
+            samples = (f"{name} {part[name].shape}".encode() + part[name].sample() for name in names)
             return hashlib.sha256(config + b"".join(samples)).hexdigest()[:16]
 
         return tuple(digest(part) if part else "" for part in self.parts)
@@ -64,6 +75,12 @@ class Checkpoint:
 def fingerprint_of(spec: ModelSpec, digests: Sequence[str]) -> str:
     """Equal on two machines when they hold the same model, however it is named and sharded."""
     return hashlib.sha256(f"{_describe(spec)} {','.join(digests)}".encode()).hexdigest()[:32]
+
+
+def all_needs(spec: ModelSpec) -> dict[str, Need]:
+    """By whole name."""
+    *layers, ends = needs_of(spec)
+    return ends | {f"layers.{index}.{name}": need for index, layer in enumerate(layers) for name, need in layer.items()}
 
 
 def part_of(name: str, spec: ModelSpec) -> int:

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from inference.checkpoints.tensor import E4M3, FLOATS, StoredTensor
 from inference.errors import ModelError
-from inference.forms import Codes, Form, Kind
+from inference.forms import FP8, Codes, Kind, Quantised, even_groups
 
 _SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight")  # each multiplies, whatever its name suggests
 # Scales for activations and the KV cache, which are not held in FP8 here.
@@ -50,7 +49,7 @@ class Fp8Scheme:
 
 
 @dataclass(frozen=True)
-class Fp8Matrix:
+class Fp8Matrix(Quantised):
     values: StoredTensor
     scales: StoredTensor
     block: tuple[int, int]
@@ -59,9 +58,9 @@ class Fp8Matrix:
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
-    @cached_property
-    def form(self) -> Form:
-        return Form.grouped(Kind.FP8, self.groups())
+    @property
+    def kind(self) -> Kind:
+        return FP8
 
     @property
     def origin(self) -> str:
@@ -72,12 +71,12 @@ class Fp8Matrix:
         return self.scales.size_bytes + 4 * math.prod(self.scales.shape)
 
     def groups(self) -> NDArray[np.int32]:
-        return np.arange(self.shape[1], dtype=np.int32) // min(self.block[1], self.shape[1])
+        return even_groups(self.shape[1], self.block[1])
 
     def codes(self) -> Iterator[Codes]:
         scales = self.scales.read().reshape(-(-self.shape[0] // self.block[0]), -1)
         for rows, values in self.values.raw_chunks():
-            yield Codes(values, scales[rows // self.block[0]], None)
+            yield Codes(values, scales[rows // self.block[0]])
 
     def chunks(self) -> Iterator[NDArray[np.float32]]:
         groups = self.groups()
@@ -85,9 +84,6 @@ class Fp8Matrix:
             values = E4M3[codes.values]
             values *= codes.scales.take(groups, 1)
             yield values
-
-    def read(self) -> NDArray[np.float32]:
-        return np.concatenate(list(self.chunks()))
 
     def sample(self) -> bytes:
         return str(self.block).encode() + self.values.sample() + self.scales.sample()

@@ -6,11 +6,12 @@ from dataclasses import replace
 from download.folder import Folder
 from inference.checkpoints.assembly import assemble
 from inference.checkpoints.checkpoint import Checkpoint
-from inference.checkpoints.config import make_spec
 from inference.checkpoints.containers import explain_no_weights, find_contents
 from inference.checkpoints.integers import IntegerScheme
+from inference.checkpoints.names import canonical, is_unused, unstack
 from inference.checkpoints.schemes import Scheme, read_scheme
 from inference.errors import ModelError
+from inference.families import make_spec
 from inference.spec import ModelSpec
 
 CONFIG = "config.json"
@@ -20,11 +21,8 @@ _OLD_SETTINGS = ("quantize_config.json", "quant_config.json")  # AutoGPTQ's and 
 def read_config(folder: Folder) -> tuple[ModelSpec, Scheme | None]:
     where, fields = str(folder.path / CONFIG), folder.read_json(CONFIG)
     spec = make_spec(where, fields)
-    if fields.get("quantization"):
-        raise ModelError(
-            f"{where} describes weights quantised by MLX, which is not implemented. "
-            "Use the model's unquantised repo, with :q4 or :q8 to make it small."
-        )
+    if settings := fields.get("quantization"):
+        return spec, read_scheme(where, settings, "mlx")
     if settings := fields.get("quantization_config") or fields.get("compression_config"):
         return spec, read_scheme(where, settings)
     for file in _OLD_SETTINGS:
@@ -38,8 +36,14 @@ def read_checkpoint(folder: Folder, allow_missing_shards: bool) -> Checkpoint:
     contents = find_contents(folder, _weight_files(folder, scheme), allow_missing_shards)
     if contents is None:
         raise explain_no_weights(folder, "model.safetensors is missing, and so is pytorch_model.bin")
-    tensors = {name.removeprefix("model."): tensor for name, tensor in contents.tensors.items()}
-    absent = {name.removeprefix("model."): file for name, file in contents.absent.items()}
+    # MLX turns a delta net's convolution round, and with that adds the 1 to the weights of its norms.
+    if any(
+        name.endswith("conv1d.weight") and t.shape[2:] == (1,) != t.shape[1:2] for name, t in contents.tensors.items()
+    ):
+        spec = replace(spec, norm_offset=0.0)
+    named = ((canonical(name), tensor) for name, tensor in contents.tensors.items())
+    tensors = dict(pair for name, tensor in named if not is_unused(name, spec) for pair in unstack(name, tensor, spec))
+    absent = {own: file for name, file in contents.absent.items() if not is_unused(own := canonical(name), spec)}
     return assemble(folder, spec, scheme, replace(contents, tensors=tensors, absent=absent))
 
 

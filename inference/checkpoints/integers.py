@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from inference.checkpoints.packed import unpack_bits
 from inference.checkpoints.tensor import FLOATS, StoredTensor, chunk_rows
 from inference.errors import ModelError
-from inference.forms import Codes, Form, Kind
+from inference.forms import Codes, Kind, Quantised, even_groups
 from inference.spec import round_up
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
@@ -71,7 +71,7 @@ class IntegerScheme:
 
 
 @dataclass(frozen=True)
-class IntegerMatrix:
+class IntegerMatrix(Quantised):
     scheme: IntegerScheme
     shape: tuple[int, ...]
     words: StoredTensor  # GPTQ: [inputs packed, outputs]. AWQ: [inputs, outputs packed]
@@ -79,10 +79,9 @@ class IntegerMatrix:
     scales: StoredTensor  # [groups, outputs]
     g_idx: StoredTensor | None
 
-    @cached_property
-    def form(self) -> Form:
-        kinds = (Kind.INT4, Kind.INT8) if self.scales.dtype == "F16" else (Kind.INT4_WIDE, Kind.INT8_WIDE)
-        return Form.grouped(kinds[self.scheme.bits == 8], self.groups())
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.scheme.bits, scale=self.scales.dtype.lower(), zeros=True)
 
     @property
     def origin(self) -> str:
@@ -97,8 +96,7 @@ class IntegerMatrix:
     def groups(self) -> NDArray[np.int32]:
         if self.g_idx is not None:
             return self.g_idx.raw().astype(np.int32)
-        inputs, size = self.shape[1], self.scheme.group_size
-        return np.arange(inputs, dtype=np.int32) // (min(size, inputs) if size > 0 else inputs)
+        return even_groups(self.shape[1], self.scheme.group_size)
 
     def codes(self) -> Iterator[Codes]:
         words, zeros, scales = self.words.raw(), self.zeros.raw().view(np.uint32), self.scales.raw()
@@ -120,24 +118,10 @@ class IntegerMatrix:
 
     def _unpack(self, words: NDArray[Any]) -> NDArray[np.uint8]:
         """The values in each row of words."""
-        values = np.ascontiguousarray(words).view(np.uint8)
-        if self.scheme.bits == 4:
-            pairs = values.astype("<u2")
-            values = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+        values = unpack_bits(words, self.scheme.bits)
         if self.scheme.method == "AWQ":
             values = values.reshape(len(words), -1, 8)[:, :, _AWQ_PLACES].reshape(len(words), -1)
         return values
-
-    def chunks(self) -> Iterator[NDArray[np.float32]]:
-        groups = self.groups()
-        for codes in self.codes():
-            assert codes.zeros is not None
-            values = np.subtract(codes.values, codes.zeros.take(groups, 1), dtype=np.float32)
-            values *= codes.scales.take(groups, 1)
-            yield values
-
-    def read(self) -> NDArray[np.float32]:
-        return np.concatenate(list(self.chunks()))
 
     def sample(self) -> bytes:
         how = f"{self.scheme.method} {self.scheme.zeros_less_one} {self.form.order}"

@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt
+from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from download.folder import Folder
 from inference.checkpoints.assembly import assemble
 from inference.checkpoints.checkpoint import Checkpoint
-from inference.checkpoints.config import make_spec, validate
 from inference.checkpoints.containers import explain_no_weights, find_contents
 from inference.checkpoints.fp8 import Fp8Scheme
+from inference.checkpoints.names import is_foreign
 from inference.checkpoints.schemes import read_scheme
 from inference.errors import ModelError
+from inference.families import make_spec
 from inference.spec import ModelSpec
 
 CONFIG, _WEIGHTS = "params.json", "consolidated.safetensors"
@@ -64,12 +65,22 @@ def read_config(folder: Folder) -> tuple[ModelSpec, Fp8Scheme | None]:
     scheme = read_scheme(where, settings) if settings else None
     if scheme is not None and not isinstance(scheme, Fp8Scheme):
         raise ModelError(
-            f"{where} describes {scheme.method}, which is not implemented in Mistral's layout. "
+            f"{where} describes {scheme.describe()}, which is not implemented in Mistral's layout. "
             "Use a copy of the model that has a config.json."
         )
-    params = validate(_Params, where, fields)
+    try:
+        params = _Params.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ModelError(f"{where}: {problem['loc'][0]}: {problem['msg']}. Correct that field.") from error
     windows = params.sliding_window if isinstance(params.sliding_window, list) else [params.sliding_window]
     window = min(filter(None, windows), default=None)
+    if len(set(windows) - {None}) > 1 or not windows:
+        raise ModelError(f"{where} sets sliding_window to {windows}, which is not implemented. Choose another model.")
+    types = [
+        "sliding_attention" if windows[i % len(windows)] else "full_attention"
+        for i in range(min(params.n_layers, 1024))
+    ]
     translated = {
         "model_type": "mistral",
         "num_hidden_layers": params.n_layers,
@@ -83,6 +94,7 @@ def read_config(folder: Folder) -> tuple[ModelSpec, Fp8Scheme | None]:
         "rms_norm_eps": params.norm_eps,
         "rope_theta": params.rope_theta or (1e4 if window else 1e6),  # the first Mistral 7B has a window and no theta
         "sliding_window": window,
+        "layer_types": types,
         "tie_word_embeddings": params.tied_embeddings,
     }
     return make_spec(where, translated), scheme
@@ -97,11 +109,11 @@ def read_checkpoint(folder: Folder, allow_missing_shards: bool) -> Checkpoint:
     contents = find_contents(folder, [_WEIGHTS], allow_missing_shards)
     if contents is None:
         raise explain_no_weights(folder, f"{_WEIGHTS} is missing")
-    tensors = {}
-    for name, tensor in contents.tensors.items():
+    tensors, head_dim = {}, spec.attentions[0].head_dim
+    for name, tensor in (pair for pair in contents.tensors.items() if not is_foreign(pair[0])):
         # A wrong shape is left for the check that names it.
-        paired = name.endswith((".wq.weight", ".wk.weight")) and tensor.shape and tensor.shape[0] % spec.head_dim == 0
-        tensors[_canonical(name)] = replace(tensor, paired_head_dim=spec.head_dim) if paired else tensor
+        paired = name.endswith((".wq.weight", ".wk.weight")) and tensor.shape and tensor.shape[0] % head_dim == 0
+        tensors[_canonical(name)] = replace(tensor, paired_head_dim=head_dim) if paired else tensor
     absent = {_canonical(name): file for name, file in contents.absent.items()}
     checkpoint = assemble(folder, spec, scheme, replace(contents, tensors=tensors, absent=absent))
     return replace(checkpoint, format=f"Mistral layout, {checkpoint.format.removeprefix(f'{contents.container}, ')}")

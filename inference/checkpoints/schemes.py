@@ -1,32 +1,36 @@
 """What a config says of how its weights are quantised."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from inference.checkpoints.fp8 import Fp8Scheme
 from inference.checkpoints.integers import IntegerScheme
+from inference.checkpoints.names import canonical
+from inference.checkpoints.packed import MlxScheme, MlxSettings, Mxfp4Scheme, PackQuantisedScheme
 from inference.errors import ModelError
 
-Scheme: TypeAlias = IntegerScheme | Fp8Scheme
+Scheme: TypeAlias = IntegerScheme | Fp8Scheme | MlxScheme | Mxfp4Scheme | PackQuantisedScheme
 
 
 class _UnknownError(Exception):
     pass
 
 
-def read_scheme(where: str, settings: Any) -> Scheme:
+def read_scheme(where: str, settings: Any, method: str = "") -> Scheme:
     try:
         fields = {key: value for key, value in settings.items() if value is not None}
         # Files from before `quant_method` are told apart by their own names for things.
         implied = "awq" if "w_bit" in fields else "mistral" if "qformat_weight" in fields else "gptq"
-        method = str(fields.get("quant_method", "bitsandbytes" if "load_in_8bit" in fields else implied)).lower()
+        method = (
+            method or str(fields.get("quant_method", "bitsandbytes" if "load_in_8bit" in fields else implied)).lower()
+        )
         if method not in _METHODS:
             raise _UnknownError(method)
         return _METHODS[method](fields)
     except _UnknownError as error:
         raise ModelError(
             f"{where} describes weights quantised as {error}, which is not implemented. "
-            "Use a GPTQ, AWQ or FP8 copy of the model, or its unquantised repo with :q4 or :q8 to make it small."
+            "Use a GGUF, MLX, GPTQ, AWQ or FP8 copy, or the unquantised repo with :q4 or :q8 to make it small."
         ) from None
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ModelError(
@@ -76,11 +80,16 @@ def _mistral(fields: Mapping[str, Any]) -> Scheme:
 
 def _compressed_tensors(fields: Mapping[str, Any]) -> Scheme:
     method, blocks = "compressed-tensors", []
-    _require(method, "format", fields["format"], "float-quantized", "naive-quantized")
+    _require(method, "format", fields["format"], "float-quantized", "naive-quantized", "pack-quantized")
     _require(method, "sparsity", fields.get("sparsity_config", {}).get("format", "dense"), "dense")
     if fields.get("transform_config"):
         raise _UnknownError(f"{method} with a transform_config")
-    for weights in filter(None, (group.get("weights") for group in fields["config_groups"].values())):
+    groups = list(filter(None, (group.get("weights") for group in fields["config_groups"].values())))
+    if fields["format"] == "pack-quantized":
+        for weights in groups:
+            _require(method, "weights of type", f"{weights['type']}{weights['num_bits']}", "int4", "int8")
+        return PackQuantisedScheme(frozenset(weights["num_bits"] for weights in groups))
+    for weights in groups:
         _require(method, "weights of type", f"{weights['type']}{weights['num_bits']}", "float8")
         if weights.get("block_structure"):
             blocks.append(_block(weights["block_structure"]))
@@ -89,4 +98,27 @@ def _compressed_tensors(fields: Mapping[str, Any]) -> Scheme:
     return Fp8Scheme(tuple(blocks))
 
 
-_METHODS = {"gptq": _gptq, "awq": _awq, "fp8": _fp8, "mistral": _mistral, "compressed-tensors": _compressed_tensors}
+def _mlx(fields: Mapping[str, Any]) -> Scheme:
+    def settings(given: Mapping[str, Any]) -> MlxSettings:
+        mode = str(given.get("mode") or "affine")
+        _require("MLX", "mode", mode, "affine", "mxfp4")
+        _require("MLX", "bits", given["bits"], 2, 3, 4, 5, 6, 8)
+        _require("MLX", "group_size", given["group_size"], 32, 64, 128)
+        return MlxSettings(mode, int(given["bits"]), int(given["group_size"]))
+
+    usual = {"bits": fields["bits"], "group_size": fields["group_size"]}
+    own = {
+        canonical(f"{key}.")[:-1]: settings(usual | value) for key, value in fields.items() if isinstance(value, dict)
+    }
+    return MlxScheme(settings(fields), own)
+
+
+_METHODS: dict[str, Callable[[Mapping[str, Any]], Scheme]] = {
+    "mlx": _mlx,
+    "mxfp4": lambda _: Mxfp4Scheme(),
+    "gptq": _gptq,
+    "awq": _awq,
+    "fp8": _fp8,
+    "mistral": _mistral,
+    "compressed-tensors": _compressed_tensors,
+}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
         "BF16": "<u2",
         "F8_E4M3": "u1",
         "F8_E8M0": "u1",
+        "U8": "u1",
+        "U32": "<u4",
         "I32": "<i4",
         "I64": "<i8",
     }.items()
@@ -49,6 +51,26 @@ class StoredTensor:
     shape: tuple[int, ...]
     # If set, the rows of each head of this size are stored with RoPE's pairs side by side, and read as two halves.
     paired_head_dim: int = 0
+    # If set, it is these rows of a whole of that shape; and if `flipped`, the file holds the whole's transpose.
+    among: tuple[range, tuple[int, ...]] | None = None
+    flipped: bool = False
+
+    def at(self, index: int) -> "StoredTensor":
+        return replace(self, offset=self.offset + index * (self.size_bytes // self.shape[0]), shape=self.shape[1:])
+
+    def transposed(self) -> "StoredTensor":
+        return replace(self, shape=self.shape[::-1], among=(range(self.shape[-1]), self.shape[::-1]), flipped=True)
+
+    def rows(self, chosen: range) -> "StoredTensor":
+        shape = (len(chosen), *self.shape[1:])
+        if chosen.step == 1 and not self.flipped:
+            return replace(self, offset=self.offset + chosen.start * (self.size_bytes // self.shape[0]), shape=shape)
+        return replace(self, shape=shape, among=(chosen, self.shape))
+
+    @property
+    def staging_bytes(self) -> int:
+        """What reading it takes, beside one chunk."""
+        return 2 * math.prod(self.among[1]) * DTYPES[self.dtype].itemsize if self.among else 0
 
     @property
     def size_bytes(self) -> int:
@@ -60,20 +82,25 @@ class StoredTensor:
 
     @property
     def origin(self) -> str:
-        return f"{self.folder.version(self.file)} {self.offset} {self.dtype} {self.shape} {self.paired_head_dim}"
+        how = (self.offset, self.dtype, self.shape, self.paired_head_dim, self.among, self.flipped)
+        return f"{self.folder.version(self.file)} {how}"
 
     def raw(self) -> NDArray[Any]:
+        if self.among:
+            chosen, shape = self.among
+            whole = replace(self, shape=shape[::-1] if self.flipped else shape, among=None).raw()
+            return np.ascontiguousarray((whole.T if self.flipped else whole)[chosen.start : chosen.stop : chosen.step])
         data = self.folder.read(self.file, self.offset, self.size_bytes)
         return np.frombuffer(data, DTYPES[self.dtype]).reshape(self.shape)
 
-    def raw_chunks(self) -> Iterator[tuple[NDArray[np.intp], NDArray[Any]]]:
-        """All rows, a few at a time, each time with their numbers in the file."""
-        row_bytes, head_dim = self.size_bytes // self.shape[0], self.paired_head_dim
-        step = round_up(chunk_rows(math.prod(self.shape[1:])), head_dim or 1)
+    def raw_chunks(self, row_values: int = 0) -> Iterator[tuple[NDArray[np.intp], NDArray[Any]]]:
+        """All rows, a few at a time, each time with their numbers in the file. A row may stand for more values."""
+        head_dim = self.paired_head_dim
+        step = round_up(chunk_rows(row_values or math.prod(self.shape[1:])), head_dim or 1)
+        whole = self.raw() if self.among else None
         for first in range(0, self.shape[0], step):
             rows = np.arange(min(step, self.shape[0] - first))
-            data = self.folder.read(self.file, self.offset + first * row_bytes, len(rows) * row_bytes)
-            values = np.frombuffer(data, DTYPES[self.dtype]).reshape(len(rows), *self.shape[1:])
+            values = self.rows(range(first, first + len(rows))).raw() if whole is None else whole[first : first + step]
             if head_dim:
                 rows = rows.reshape(-1, head_dim // 2, 2).transpose(0, 2, 1).ravel()
                 values = values[rows]

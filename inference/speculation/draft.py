@@ -22,8 +22,11 @@ class DraftModel:
             min(vocabulary, checkpoint.spec.vocabulary),
         )
         self._pages = tuple(range(pages_for(self._context)))
-        self._shard = Shard(backend, checkpoint, range(checkpoint.spec.layers), len(self._pages) * PAGE_TOKENS)
-        self._known: list[int] = []  # the tokens whose keys and values it has
+        # It has one slot, like a sequence of the scheduler's, and so cannot go back.
+        self._stateful = checkpoint.spec.traits.recurrent or any(a.window for a in checkpoint.spec.attentions)
+        layers, kv_tokens = range(checkpoint.spec.layers), len(self._pages) * PAGE_TOKENS
+        self._shard = Shard(backend, checkpoint, layers, kv_tokens, slots=int(self._stateful))
+        self._known: list[int] = []  # the tokens whose state it has
 
     def guess(self, tokens: Sequence[int], count: int) -> tuple[tuple[int, ...], float]:
         """The guesses, and what one took. It reads a long prompt over several calls, and guesses nothing until then."""
@@ -31,20 +34,22 @@ class DraftModel:
             return (), 0
         pairs = zip(self._known, tokens[:-1], strict=False)
         same = next((index for index, (old, new) in enumerate(pairs) if old != new), len(tokens) - 1)
-        del self._known[same:]
+        del self._known[0 if self._stateful and same < len(self._known) else same :]
         if len(tokens) - len(self._known) > _FEW_ROWS:
             self._read(tokens[len(self._known) : -1][:STEP_TOKENS], outputs=0)
             if len(self._known) < len(tokens) - 1:
                 return (), 0
-        start, guesses, new = time.perf_counter(), list[int](), tokens[len(self._known) :]
+        start, guesses = time.perf_counter(), list[int]()
         while len(guesses) < count:
-            logits = self._shard.logits(self._read(new, outputs=1))[0, : self._vocabulary]
-            guesses += (new := [int(logits.argmax())])
+            new = [*tokens, *guesses][len(self._known) :]
+            step = self._read(new, outputs=1, passing=len(guesses) * self._stateful)
+            logits = self._shard.logits(step)[0, : self._vocabulary]
+            guesses.append(int(logits.argmax()))
             if not 1 / np.exp(logits - logits.max()).sum() >= _UNSURE:
                 break
         return tuple(guesses), (time.perf_counter() - start) / len(guesses)
 
-    def _read(self, tokens: Sequence[int], outputs: int) -> Step:
-        step = self._shard.forward(Step(0, (Segment(0, len(self._known), tuple(tokens), self._pages, outputs),)))
-        self._known += tokens
-        return step
+    def _read(self, tokens: Sequence[int], outputs: int, passing: int = 0) -> Step:
+        segment = Segment(0, len(self._known), tuple(tokens), self._pages, outputs, passing=passing)
+        self._known += tokens[: len(tokens) - passing]
+        return self._shard.forward(Step(0, (segment,)))

@@ -21,7 +21,9 @@ def read_declared(folder: Folder) -> Declared:
         return folder.read_json(file, optional=True)
 
     generation = read("generation_config.json")
-    entries = [config.get("eos_token_id") for config in (read("config.json") or read("params.json"), generation)]
+    model = read("config.json") or read("params.json")
+    configs = (model, model.get("text_config"), generation)
+    entries = [config.get("eos_token_id") for config in configs if isinstance(config, dict)]
     ids = [token for entry in entries for token in (entry if isinstance(entry, list) else [entry])]
     added = read("tokenizer_config.json").get("added_tokens_decoder")
     return Declared(

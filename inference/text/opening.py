@@ -4,8 +4,10 @@ import shlex
 
 from download.errors import MissingFileError
 from download.folder import Folder
+from inference.checkpoints.gguf.header import read_header
 from inference.errors import ModelError
-from inference.text.declared import find_template, read_declared, template_in
+from inference.text.declared import Declared, find_template, read_declared, template_in
+from inference.text.gguf import read_text_side
 from inference.text.hosted import HostedVocabulary
 from inference.text.own_code import STOCK_FILES, OwnClass, fetch_code, fetch_vocabulary_files, find_own_class
 from inference.text.prompts import ChatFormat
@@ -33,12 +35,20 @@ def open_tokenizer(
 
     So does `adapters_template`, an origin and a source, unless there is a `template`.
     """
+    override = adapters_template if template is None else (_OVERRIDE, template)
+    vocabulary: Vocabulary
+    if folder.gguf:
+        metadata = read_header(folder, folder.gguf).metadata
+        vocabulary, declared = read_text_side(folder.path / folder.gguf, metadata)
+        sources = (metadata.get(f"tokenizer.chat_template{name}") for name in ("", ".tool_use"))
+        found, for_tools = (
+            (folder.gguf, source) if isinstance(source, str) and source.strip() else None for source in sources
+        )
+        return _with_templates(vocabulary, declared, *((override, None) if override else (found, for_tools)))
+
     declared = read_declared(folder)
     # Even if overridden: a download must be whole for the next start too.
     found, for_tools = find_template(folder), find_template(folder, "tool_use")
-    override = adapters_template if template is None else (_OVERRIDE, template)
-
-    vocabulary: Vocabulary
     if own := find_own_class(folder):
         vocabulary = _open_own(folder, name, own, trust_code, offline)
     elif folder.has("tokenizer.json") and (found or not _mistral_file(folder)):  # that file can stand in for a template
@@ -57,16 +67,28 @@ def open_tokenizer(
             f"{folder.path} has no tokenizer: no tokenizer.json, tekken.json, tokenizer.model or vocab.json. "
             f"Download {name} again, or copy its tokenizer's files there."
         )
+    return _with_templates(vocabulary, declared, *((override, None) if override else (found, for_tools)))
+
+
+def _with_templates(
+    vocabulary: Vocabulary, declared: Declared, chat: tuple[str, str] | None, for_tools: tuple[str, str] | None
+) -> Tokenizer:
+    """Each is an origin and a source."""
 
     def compiled(origin: str, source: str) -> ChatFormat:
         return ChatFormat(origin, ChatTemplate(source, {**vocabulary.named, **declared.named}, origin).render, source)
 
-    found, for_tools = (override, None) if override else (found, for_tools)
-    return Tokenizer(vocabulary, declared, *(compiled(*one) if one else None for one in (found, for_tools)))
+    return Tokenizer(vocabulary, declared, *(compiled(*one) if one else None for one in (chat, for_tools)))
 
 
 def has_tokenizer(folder: Folder) -> bool:
-    return bool(folder.has("tokenizer.json") or find_own_class(folder) or _mistral_file(folder) or _stock_file(folder))
+    return bool(
+        folder.gguf
+        or folder.has("tokenizer.json")
+        or find_own_class(folder)
+        or _mistral_file(folder)
+        or _stock_file(folder)
+    )
 
 
 def read_override(folder: Folder, file: str) -> str:

@@ -20,20 +20,24 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "source", "fingerprint", "precision", "digests", "adapters")
+    __slots__ = ("name", "source", "fingerprint", "precision", "digests", "adapters", "recurrent", "rope_switch")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    RECURRENT_FIELD_NUMBER: _ClassVar[int]
+    ROPE_SWITCH_FIELD_NUMBER: _ClassVar[int]
     name: str
     source: str
     fingerprint: str
     precision: str
     digests: _containers.RepeatedScalarFieldContainer[str]
     adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
-    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., fingerprint: _Optional[str] = ..., precision: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ...) -> None: ...
+    recurrent: bool
+    rope_switch: int
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., fingerprint: _Optional[str] = ..., precision: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., recurrent: _Optional[bool] = ..., rope_switch: _Optional[int] = ...) -> None: ...
 
 class Adapter(_message.Message):
     __slots__ = ("name", "source", "fingerprint", "layer_bytes", "driver_bytes")
@@ -76,7 +80,7 @@ class Stage(_message.Message):
     def __init__(self, node_id: _Optional[str] = ..., node_name: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Blueprint(_message.Message):
-    __slots__ = ("plan_id", "model", "stages", "context", "kv_tokens", "reason", "spread", "requested_context", "speculate", "draft")
+    __slots__ = ("plan_id", "model", "stages", "context", "kv_tokens", "reason", "spread", "requested_context", "speculate", "draft", "slots")
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +91,7 @@ class Blueprint(_message.Message):
     REQUESTED_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     SPECULATE_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
     plan_id: str
     model: Model
     stages: _containers.RepeatedCompositeFieldContainer[Stage]
@@ -97,7 +102,8 @@ class Blueprint(_message.Message):
     requested_context: int
     speculate: bool
     draft: Model
-    def __init__(self, plan_id: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., context: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., reason: _Optional[str] = ..., spread: _Optional[bool] = ..., requested_context: _Optional[int] = ..., speculate: _Optional[bool] = ..., draft: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
+    slots: int
+    def __init__(self, plan_id: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., context: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., reason: _Optional[str] = ..., spread: _Optional[bool] = ..., requested_context: _Optional[int] = ..., speculate: _Optional[bool] = ..., draft: _Optional[_Union[Model, _Mapping]] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class PlanId(_message.Message):
     __slots__ = ("id",)
@@ -300,40 +306,44 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("sequence", "start", "tokens", "pages", "outputs", "adapter")
+    __slots__ = ("sequence", "start", "tokens", "pages", "outputs", "adapter", "slot", "passing", "stretched")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    PASSING_FIELD_NUMBER: _ClassVar[int]
+    STRETCHED_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     start: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     pages: _containers.RepeatedScalarFieldContainer[int]
     outputs: int
     adapter: str
-    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., pages: _Optional[_Iterable[int]] = ..., outputs: _Optional[int] = ..., adapter: _Optional[str] = ...) -> None: ...
+    slot: int
+    passing: int
+    stretched: bool
+    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., pages: _Optional[_Iterable[int]] = ..., outputs: _Optional[int] = ..., adapter: _Optional[str] = ..., slot: _Optional[int] = ..., passing: _Optional[int] = ..., stretched: _Optional[bool] = ...) -> None: ...
 
 class StateOp(_message.Message):
-    __slots__ = ("action", "sequence", "snapshot")
+    __slots__ = ("action", "slot", "snapshot")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         UNSPECIFIED: _ClassVar[StateOp.Action]
         SNAPSHOT: _ClassVar[StateOp.Action]
         RESTORE: _ClassVar[StateOp.Action]
-        FREE: _ClassVar[StateOp.Action]
     UNSPECIFIED: StateOp.Action
     SNAPSHOT: StateOp.Action
     RESTORE: StateOp.Action
-    FREE: StateOp.Action
     ACTION_FIELD_NUMBER: _ClassVar[int]
-    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     action: StateOp.Action
-    sequence: int
+    slot: int
     snapshot: int
-    def __init__(self, action: _Optional[_Union[StateOp.Action, str]] = ..., sequence: _Optional[int] = ..., snapshot: _Optional[int] = ...) -> None: ...
+    def __init__(self, action: _Optional[_Union[StateOp.Action, str]] = ..., slot: _Optional[int] = ..., snapshot: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("id", "segments", "tensors", "state_ops")

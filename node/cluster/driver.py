@@ -30,7 +30,14 @@ class Driver:
             pages_for(self._plan.kv_tokens),
             pages_for(max(2 * self._plan.context, _LEAST_CACHE_TOKENS)),
         )
-        self._scheduler = Scheduler(pages, len(self._plan.stages), self._guesser, cache_pages)
+        self._scheduler = Scheduler(
+            pages,
+            len(self._plan.stages),
+            self._guesser,
+            cache_pages,
+            slots=self._plan.slots,
+            traits=stage.blueprint.model.traits,
+        )
         self._tally = Tally(stage_s=(0.0,) * len(self._plan.stages))
         self._listeners: dict[int, asyncio.Queue[Token | Failure]] = {}  # by sequence
         self._under_way: dict[int, asyncio.Future[Hop]] = {}  # by step
@@ -183,8 +190,7 @@ class Driver:
             if hop.error:
                 raise Failure(Kind.INTERNAL, hop.error)
             back_at, drawn = now(), await worker.sample(hop.step, draws) if draws else []
-            decoding = all(segment.start and segment.outputs == len(segment.tokens) for segment in step.segments)
-            if decoding and not any(draw.echoes for draw in draws):
+            if sum(len(draw.tokens) > draw.prompt_length for draw in draws) == len(step.segments):
                 self._count(hop, drawn, back_at - sent_at, now() - back_at)
             for sequence, tokens in self._scheduler.complete(step, drawn).items():
                 for token in tokens:
@@ -208,7 +214,7 @@ class Driver:
             stage_s=tuple(map(sum, zip(old.stage_s, hop.stage_s, strict=True))),
             steps=old.steps + 1,
             tokens=old.tokens + tokens,
-            guessed=old.guessed + hop.step.rows - len(drawn),
+            guessed=old.guessed + sum(segment.outputs for segment in hop.step.segments) - len(drawn),
             accepted=old.accepted + tokens - len(drawn),
             head_s=old.head_s + head_s,
             hops_s=old.hops_s + ring_s - sum(hop.stage_s),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from api.errors import Failure
-from inference.spec import Precision
+from inference.spec import Precision, Traits
 from inference.step import Step
 from partitioning.plan import Link, Plan
 
@@ -35,6 +35,7 @@ class Model:
     precision: Precision
     digests: tuple[str, ...]  # one for each layer, then one for the driver's tensors; empty where unknown
     adapters: tuple[Adapter, ...] = ()
+    traits: Traits = field(default_factory=Traits)
 
     @property
     def key(self) -> str:

@@ -57,9 +57,9 @@ class Gateway:
         question = await asyncio.to_thread(ask, request, model)
         demand = await self._models.drafts.demand_of(model)
         warning = model.warning if isinstance(request.prompt, Chat) else ""
-        if warning not in self._warned:
-            self._warned.add(warning)
-            log.warning("%s", warning)
+        for news in {warning, model.checkpoint.note and f"{name}: {model.checkpoint.note}"} - self._warned:
+            self._warned.add(news)
+            log.warning("%s", news)
         async with aclosing(tokens_of(self._models.placement, demand, question.request, question.lexicon)) as tokens:
             await anext(tokens)  # a driver has accepted it
             record.model, record.prompt_tokens = demand.model.name, question.request.prompt_length

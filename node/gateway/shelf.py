@@ -12,6 +12,7 @@ from api.service import Card
 from download.folder import Folder
 from download.names import ModelName
 from download.places import Copy
+from inference.spec import Precision
 from node.cluster.survey import Survey
 from node.cluster.values import Blueprint
 from node.failures import EXPECTED
@@ -34,7 +35,7 @@ class Shelf:
         stored = await asyncio.to_thread(lambda: {name: self._card(name, one) for name, one in on_disk.items()})
 
         def card_of(name: str) -> Card:
-            return stored.get(name) or stored.get(name.partition(":")[0]) or Card(name)
+            return stored.get(name) or stored.get(name.rpartition(":")[0]) or Card(name)
 
         cards = [_as_loaded(replace(card_of(b.model.name), name=b.model.name), b) for b in running]
         cards += [*stored.values(), *map(Card, self._preloader.sound_loras())]
@@ -95,7 +96,8 @@ class Shelf:
         return replace(
             card,
             family=spec.family,
-            precision=model.demand.model.precision,
+            format="gguf" if Folder(model.copy.path).gguf else "safetensors",
+            precision=_precision(model.demand.model.precision, model.checkpoint.format),
             parameters=sum(math.prod(tensor.shape) for tensor in model.checkpoint.tensors.values()),
             context=choose_context(devices, costs, self._context) or wanted_context(costs, self._context),
             width=spec.hidden,
@@ -114,7 +116,16 @@ def _of_files(name: str, copy: Copy) -> Card:
 
 def _as_loaded(card: Card, blueprint: Blueprint) -> Card:
     loaded_bytes = sum(stage.memory_bytes for stage in blueprint.plan.stages)
-    return replace(card, precision=blueprint.model.precision, context=blueprint.plan.context, loaded_bytes=loaded_bytes)
+    return replace(
+        card,
+        precision=_precision(blueprint.model.precision, card.precision),
+        context=blueprint.plan.context,
+        loaded_bytes=loaded_bytes,
+    )
+
+
+def _precision(held: Precision, stored: str) -> str:
+    return stored.removeprefix("GGUF, ").partition(" and ")[0] if held is Precision.STORED else held
 
 
 def _none_here(example: str) -> Failure:

@@ -16,7 +16,7 @@ from typing import Any
 from download.errors import BadNameError, NotFoundError
 from download.folder import Folder
 from download.library import ALIASES
-from download.names import ModelName
+from download.names import PRECISIONS, ModelName
 from download.places import Copy
 from inference.adapters.lora import Lora, declared_base, is_adapter
 from inference.checkpoints.checkpoint import Checkpoint
@@ -24,7 +24,7 @@ from inference.errors import EncoderError, ModelError
 from inference.spec import EncoderSpec
 from inference.text.tokenizer import Tokenizer
 from node.cluster.decision import Demand
-from node.models.demand import demand_for, describe_adapter, tagged_precision, with_adapters
+from node.models.demand import demand_for, describe_adapter, with_adapters
 from node.models.files import FILE_ERRORS, Files
 from node.models.options import ModelOptions
 from node.threads import in_background
@@ -72,7 +72,6 @@ class Catalog:
 
     async def open(self, name: ModelName, *, fetch: bool = True, whole: bool = True, loras: bool = False) -> OpenModel:
         """Unless `whole`, shards may be missing. With `loras`, the demand includes every --lora that is for it."""
-        tagged_precision(name)  # a wrong tag is refused before any download
         return await in_background(lambda: self._open(name, fetch and not self._options.offline, whole, loras))
 
     async def open_encoder(self, name: ModelName, *, fetch: bool = True) -> OpenEncoder:
@@ -85,12 +84,12 @@ class Catalog:
 
     async def resolve(self, text: str) -> ModelName:
         """An --alias comes first, then a model on this machine, then an --alias with a wildcard."""
-        text, aliases = text.strip().removesuffix(":latest"), self._options.aliases
+        text, aliases = text.strip().removesuffix(":latest").removeprefix("hf.co/"), self._options.aliases
         base, _, tag = text.rpartition(":")
         if name := aliases.get(text.casefold()):
             return name
         if name := aliases.get(base.casefold()):
-            return ModelName.parse(str(replace(name, tag=tag)))
+            return ModelName.parse(f"{replace(name, tag=None)}:{tag}")
         if name := next((aliases[alias] for alias in aliases if fnmatchcase(text.casefold(), alias)), None):
             with suppress(BadNameError):
                 own = ModelName.parse(text)
@@ -104,11 +103,13 @@ class Catalog:
 
         def look() -> dict[str, Shelved | OpenEncoder]:
             found: dict[str, Shelved | OpenEncoder] = {}
-            for copy in (copy for copy in self._library.copies() if copy.repo not in found):
+            for copy in (copy for copy in self._library.copies() if copy.name not in found):
                 with suppress(*FILE_ERRORS):
                     try:
                         checkpoint = self._files.checkpoint(copy, True)
-                        found[copy.repo] = Shelved(copy, checkpoint, demand_for(ModelName(copy.repo), checkpoint, copy))
+                        found[copy.name] = Shelved(
+                            copy, checkpoint, demand_for(ModelName.parse(copy.name), checkpoint, copy)
+                        )
                     except EncoderError:
                         found[copy.repo] = OpenEncoder(copy, self._files.encoder(copy))
             return found
@@ -171,10 +172,17 @@ class Catalog:
                 problems.append(error)
             else:
                 return copy
+        others = self._library.find(replace(name, variant=None)) if name.variant and not copies else []
+        if others and not any(copy.variant for copy in others):
+            tags = ", ".join(f":{tag}" for tag in PRECISIONS)
+            raise BadNameError(
+                f":{name.variant} is not a precision, and {name.repo} has no GGUF files here. "
+                f"Use one of {tags}, or none."
+            )
         repo = self._library.hub_repo(name)
         if download and repo and all(isinstance(problem, NotFoundError) for problem in problems):
             begun = next((copy for copy in copies if copy.commit), None)  # an interrupted download goes on
-            wanted = ModelName(begun.repo, begun.commit) if begun else ModelName(repo, name.revision)
+            wanted = replace(name, repo=begun.repo, revision=begun.commit) if begun else replace(name, repo=repo)
             try:
                 return download(wanted)
             except NotFoundError as error:
@@ -204,7 +212,7 @@ class Catalog:
                 with suppress(*FILE_ERRORS):
                     self._files.checkpoint(copy)
                     same = (model for model in models if self._library.find(model)[:1] == [copy])
-                    return next(same, ModelName(copy.repo))
+                    return next(same, ModelName.parse(copy.name))
         if given and models:
             return next((m for m in models if m.repo.rpartition("/")[2].casefold() == last_part.casefold()), models[0])
         if name is None or name.repo.casefold() in ALIASES:

@@ -3,50 +3,44 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from api.errors import Failure, Kind
 from download.names import ModelName
 from download.places import Copy
 from inference.adapters.lora import Lora
 from inference.checkpoints.checkpoint import Checkpoint
 from inference.footprint import footprint
-from inference.spec import TAGS, Precision
-from inference.step import PAGE_TOKENS
+from inference.spec import Precision
+from inference.step import FEWEST_SLOTS, PAGE_TOKENS
 from node.cluster.decision import Demand
 from node.cluster.values import Adapter, Model
 from partitioning.plan import LayerCost, ModelCosts
 
 
-def tagged_precision(name: ModelName) -> Precision | None:
-    if name.tag and name.tag.lower() not in TAGS:
-        tags = ", ".join(f":{tag}" for tag in TAGS)
-        raise Failure(Kind.INVALID, f":{name.tag} is not a precision. Use one of {tags}, or none.", "model")
-    return Precision(name.tag.lower()) if name.tag else None
-
-
 def costs_of(checkpoint: Checkpoint, precision: Precision) -> ModelCosts:
     sizes = footprint(checkpoint, precision)
     return ModelCosts(
-        layers=tuple(LayerCost(size, sizes.kv_bytes_per_token) for size in sizes.layer_bytes),
+        layers=tuple(LayerCost(**vars(layer)) for layer in sizes.layers),
         driver_bytes=sizes.driver_bytes,
         working_bytes=sizes.working_bytes,
         working_bytes_per_token=sizes.working_bytes_per_token,
         max_context=checkpoint.spec.max_context,
         page_tokens=PAGE_TOKENS,
         head_bytes=sizes.head_bytes,
-        hop_bytes=4 * checkpoint.spec.hidden,
+        hop_bytes=4 * (checkpoint.spec.hidden + checkpoint.spec.layers * checkpoint.spec.layer_inputs),
+        fewest_slots=FEWEST_SLOTS,
     )
 
 
 def demand_for(name: ModelName, checkpoint: Checkpoint, copy: Copy) -> Demand:
-    precision = tagged_precision(name) or checkpoint.precision
+    precision = Precision(name.tag.lower()) if name.tag else checkpoint.precision
     costs = costs_of(checkpoint, precision)
     others = {
         str(replace(name, tag=tag)): costs_of(checkpoint, tag) for tag in (Precision.BF16, Precision.Q8, Precision.Q4)
     }
     lighter = {other: sizes for other, sizes in others.items() if sizes.total_bytes(1) < costs.total_bytes(1)}
-    return Demand(
-        Model(str(name), _source(copy), checkpoint.fingerprint, precision, checkpoint.digests), costs, lighter
+    model = Model(
+        str(name), _source(copy), checkpoint.fingerprint, precision, checkpoint.digests, (), checkpoint.spec.traits
     )
+    return Demand(model, costs, lighter)
 
 
 def describe_adapter(copy: Copy, lora: Lora, base: Checkpoint) -> Adapter:
@@ -63,4 +57,6 @@ def with_adapters(demand: Demand, adapters: Sequence[Adapter]) -> Demand:
 
 
 def _source(copy: Copy) -> str:
-    return f"{copy.repo}@{copy.commit}" if copy.commit and "/" in copy.repo else ""
+    return (
+        str(ModelName(copy.repo, copy.commit, variant=copy.variant or None)) if copy.commit and "/" in copy.repo else ""
+    )

@@ -50,7 +50,7 @@ def examine(
         "template": model.tokenizer.template_origin,
         "context": tokens,
         "memory_bytes": costs.total_bytes(tokens),
-        "warnings": [model.warning] if model.warning else [],
+        "warnings": list(filter(None, [model.warning, model.checkpoint.note])),
     }
     if context and context > costs.max_context:
         report["warnings"].append(f"--context {context} is cut to the model's own, {costs.max_context} tokens.")
@@ -78,7 +78,7 @@ def inventory(settings: ModelSettings) -> tuple[list[dict[str, Any]], str]:
             problem = str(error)
         size_bytes = sum(size for _, size, _ in folder.stamp())
         entries.append(
-            {"id": copy.repo, "path": str(copy.path), "size_bytes": size_bytes, "format": form, "problem": problem}
+            {"id": copy.name, "path": str(copy.path), "size_bytes": size_bytes, "format": form, "problem": problem}
         )
     return entries, options.library.places()
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from download.errors import DownloadError
 from download.folder import Folder
+from download.ggufs import parts_of
 from download.names import ModelName
 from download.places import Copy
 from inference.adapters.lora import Lora, is_adapter, read_lora
@@ -118,7 +119,8 @@ class Files:
 
         with self._downloading[name.repo]:
             folder = HubFolder(name, self._options.library.caches[0])
-            yield folder, Copy(name.repo, folder.path, folder.path.name)
+            variant = parts_of(folder.gguf)[1] if folder.gguf else ""
+            yield folder, Copy(name.repo, folder.path / (folder.gguf or ""), folder.commit, variant=variant)
 
     def _tokenizer_options(self, copy: Copy) -> dict[str, Any]:
         """Trust goes with the folder that the owner's word leads to, not with the name in a request."""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
@@ -75,7 +76,10 @@ class Holdings:
 
     def _copies(self, item: Model | Adapter) -> list[Copy]:
         names = [item.name, item.source.partition("@")[0]] if item.source else [item.name]
-        return [copy for name in names for copy in self._options.library.find(ModelName.parse(name))]
+        wanted = (
+            replace(ModelName.parse(name), variant=None) for name in names
+        )  # the weights decide, not a file's name
+        return [copy for name in wanted for copy in self._options.library.find(name)]
 
     def _find_model(self, model: Model, layers: range) -> tuple[Copy, Checkpoint]:
         """Of the copies that agree with the model and have these layers, the most complete."""

@@ -1,6 +1,7 @@
 """The model options of the command line. Only here can a path name a model, or a model's code be trusted."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,6 @@ from download.library import Library
 from download.names import ModelName
 from download.places import copies_in
 from inference.text.opening import read_override
-from node.models.demand import tagged_precision
 from node.settings import ModelSettings
 
 
@@ -60,26 +60,29 @@ class ModelOptions:
 
 def _name_of(value: str, folders: dict[str, Path], spare_name: str | None = None) -> ModelName:
     """A folder is entered in `folders`, and named by its base name; if another has that, by `spare_name`."""
-    text, colon, tag = value.rpartition(":") if ":" in Path(value).name else (value, "", "")
+    text, colon, tags = re.fullmatch(r"(.*?)(?:(:)([^/]*))?", value, re.DOTALL).groups("")  # type: ignore[union-attr]
     path = _absolute(Path(text))
-    if os.path.isfile(path) and "." in path.name:  # noqa: PTH113  (false for a name that is too long)
-        remedy = "GGUF is not implemented. Use the model's safetensors repo, with :q4 or :q8 to make it small"
-        if path.suffix != ".gguf":
-            remedy = "Give the folder that holds the model's config and weights"
-        raise Failure(Kind.INVALID, f"{path} is a file. {remedy}.")
-    holds_model = any(copies_in(path, path.name))
-    if holds_model or text.startswith(("/", ".", "~")):
+    is_file = os.path.isfile(path)  # noqa: PTH113  (false for a name that is too long)
+    if is_file and "." in path.name and path.suffix.lower() != ".gguf":
+        raise Failure(Kind.INVALID, f"{path} is a file. Give the folder that holds the model's config and weights.")
+    is_path = text.startswith(("/", ".", "~"))
+    holds_model = any(copies_in(path, path.name)) and (is_path or not is_file or "." in path.name)
+    if holds_model or is_path:
         if not holds_model:
-            found = f"{path} has no config.json or params.json" if path.exists() else f"There is no folder {path}"
-            raise Failure(Kind.NOT_FOUND, f"{found}. Give the folder that holds the model's config and weights.")
+            found = (
+                f"{path} has no config.json, params.json or GGUF file"
+                if path.exists()
+                else f"There is no {'file' if path.suffix == '.gguf' else 'folder'} {path}"
+            )
+            raise Failure(
+                Kind.NOT_FOUND, f"{found}. Give a GGUF file, or the folder that holds a model's config and weights."
+            )
         text = next((name for name, folder in folders.items() if folder == path), path.name)
         if spare_name and folders.get(text, path) != path:  # every training run has its checkpoint-500
             text = spare_name
         if folders.setdefault(text, path) != path:
             raise Failure(Kind.INVALID, f"Two model folders are both called {text}. Rename one.")
-    name = ModelName.parse((text + colon + tag).removesuffix(":latest"))
-    tagged_precision(name)
-    return name
+    return ModelName.parse((text + colon + tags).removesuffix(":latest"))
 
 
 def _absolute(path: Path) -> Path:

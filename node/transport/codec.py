@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from api.errors import Failure, Kind
 from inference.request import Finish, Grammar, Odds, Sampling, Token, TokenRequest
-from inference.spec import Precision
+from inference.spec import Precision, Traits
 from inference.step import Segment, StateAction, StateOp, Step, Tensor
 from networking.wire import cluster_pb2 as wire
 from node.cluster.values import Adapter, Blueprint, Deployment, Hop, Model, Speed, State, Status, Tally, Wishes
@@ -31,6 +31,7 @@ def write_model(model: Model) -> wire.Model:
         precision=model.precision,
         digests=model.digests,
         adapters=[wire.Adapter(**vars(adapter)) for adapter in model.adapters],
+        **vars(model.traits),
     )
 
 
@@ -38,8 +39,8 @@ def read_model(message: wire.Model) -> Model:
     adapters = tuple(Adapter(a.name, a.source, a.fingerprint, a.layer_bytes, a.driver_bytes) for a in message.adapters)
     if message.precision not in set(Precision):
         raise Failure(Kind.INVALID, "A peer named a precision that does not exist.")
-    precision = Precision(message.precision)
-    return Model(message.name, message.source, message.fingerprint, precision, tuple(message.digests), adapters)
+    precision, traits = Precision(message.precision), Traits(message.recurrent, message.rope_switch)
+    return Model(message.name, message.source, message.fingerprint, precision, tuple(message.digests), adapters, traits)
 
 
 def write_blueprint(blueprint: Blueprint) -> wire.Blueprint:
@@ -60,6 +61,7 @@ def write_blueprint(blueprint: Blueprint) -> wire.Blueprint:
         stages=stages,
         context=plan.context,
         kv_tokens=plan.kv_tokens,
+        slots=plan.slots,
         reason=plan.reason,
         spread=blueprint.wishes.spread,
         requested_context=blueprint.wishes.context,
@@ -70,7 +72,7 @@ def write_blueprint(blueprint: Blueprint) -> wire.Blueprint:
 
 def read_blueprint(message: wire.Blueprint) -> Blueprint:
     stages = (Stage(s.node_id, s.node_name, range(s.first_layer, s.end_layer), s.memory_bytes) for s in message.stages)
-    plan = Plan(message.plan_id, tuple(stages), message.context, message.kv_tokens, message.reason)
+    plan = Plan(message.plan_id, tuple(stages), message.context, message.kv_tokens, message.reason, message.slots)
     wishes = Wishes(message.requested_context or None, message.spread, message.speculate)
     draft = read_model(message.draft) if message.HasField("draft") else None
     return Blueprint(read_model(message.model), plan, wishes, draft)
@@ -187,9 +189,12 @@ def read_hop(message: wire.Hop) -> Hop:
     if not {op.action for op in step.state_ops} <= set(StateAction):
         raise Failure(Kind.INVALID, "A step asks for a state operation that does not exist.")
     segments = (
-        Segment(s.sequence, s.start, tuple(s.tokens), tuple(s.pages), s.outputs, s.adapter) for s in step.segments
+        Segment(
+            s.sequence, s.start, tuple(s.tokens), tuple(s.pages), s.outputs, s.adapter, s.slot, s.passing, s.stretched
+        )
+        for s in step.segments
     )
     tensors = {name: Tensor(t.dtype, tuple(t.shape), t.data) for name, t in step.tensors.items()}
-    state_ops = (StateOp(StateAction(op.action), op.sequence, op.snapshot) for op in step.state_ops)
+    state_ops = (StateOp(StateAction(op.action), op.slot, op.snapshot) for op in step.state_ops)
     whole = Step(step.id, tuple(segments), tensors, tuple(state_ops))
     return Hop(message.plan_id, message.stage, whole, message.error, tuple(message.stage_s))

@@ -64,7 +64,7 @@ class Engine:
         checkpoint = read_checkpoint(Folder(order.folder), allow_missing_shards=True)
         adapters = [read_lora(Folder(path)) for path in order.adapters]
         backend = make_backend(order.precision, order.threads, order.cache_bytes)
-        self._shard = Shard(backend, checkpoint, order.layers, order.kv_tokens, adapters)
+        self._shard = Shard(backend, checkpoint, order.layers, order.kv_tokens, order.slots, adapters)
         if order.draft:
             folder, precision, context = order.draft
             with self._dispensable():

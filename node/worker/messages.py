@@ -20,6 +20,7 @@ class Load:
     precision: Precision
     layers: range
     kv_tokens: int
+    slots: int
     threads: int
     cache_bytes: int
     draft: tuple[Path, Precision, int] | None  # its folder, precision and context

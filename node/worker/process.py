@@ -118,4 +118,14 @@ class ProcessWorkshop:
         if (small := blueprint.draft) and layers.start == 0:
             small_folder, *_ = await self._holdings.obtain(small, range(len(small.digests) - 1))
             draft = (small_folder, small.precision, plan.context)
-        return Load(folder, adapters, model.precision, layers, plan.kv_tokens, self._threads, self._cache_bytes, draft)
+        return Load(
+            folder,
+            adapters,
+            model.precision,
+            layers,
+            plan.kv_tokens,
+            plan.slots,
+            self._threads,
+            self._cache_bytes,
+            draft,
+        )

@@ -11,7 +11,7 @@ from download.names import ModelName
 from inference.text.opening import open_tokenizer
 from node.resources import default_threads
 from scripts.benchmarks import report
-from scripts.benchmarks.suites import GGUFS, NAMES, Suites
+from scripts.benchmarks.suites import GGUFS, NAMES, SHARED_GGUF, Suites
 from scripts.benchmarks.work import Work
 
 
@@ -24,7 +24,7 @@ def cpu_name() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="the folder of llama.cpp's programs, built for this CPU")
-    parser.add_argument("ggufs", type=Path, help="the folder of the same model's Q4_0.gguf, Q8_0.gguf and bf16.gguf")
+    parser.add_argument("ggufs", type=Path, help="the folder of the same model's Q4_0, Q4_K_M, Q8_0 and bf16.gguf")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=5)
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="write the results here, as SVG")
     options = parser.parse_args()
     programs = [options.llama_cpp / name for name in ("llama-server", "llama-perplexity", "ggml-rpc-server")]
-    for file in [*programs, *(options.ggufs / f"{name}.gguf" for name in GGUFS.values())]:
+    for file in [*programs, *(options.ggufs / f"{name}.gguf" for name in (*GGUFS.values(), SHARED_GGUF))]:
         if not file.is_file():
             parser.error(f"{file} does not exist; docs/performance.md says how to make it")
     if not (copies := Library().find(ModelName.parse(options.model))):

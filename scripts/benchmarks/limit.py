@@ -11,7 +11,7 @@ from inference.backends.cpu.jobs import Jobs
 from inference.backends.cpu.packing import Matrix, Stack
 from inference.backends.cpu.pool import shared_pool
 from inference.backends.cpu.target import ISA
-from inference.forms import Form, Kind
+from inference.forms import F32, Form
 from inference.spec import GROUP
 
 _TILES, _PASSES = 32, 8
@@ -29,7 +29,7 @@ def read_rate(threads: int, size_bytes: int) -> float:
 
 @cache
 def _matrix(size_bytes: int) -> Stack:
-    width = strip_width(ISA, Kind.F32)
+    width = strip_width(ISA, F32)
     shape = (size_bytes // (4 * _TILES * GROUP * width), _TILES, GROUP * width)
     strips = np.random.default_rng(0).random(shape, np.float32).view(np.uint8)
-    return Stack((Matrix(Form(Kind.F32, _TILES), strips, len(strips) * width, _TILES * GROUP, None),), None)
+    return Stack((Matrix(Form(F32, _TILES), strips[None], len(strips) * width, _TILES * GROUP, None),), None)

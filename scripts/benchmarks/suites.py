@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from download.folder import Folder
 from inference.checkpoints.reader import read_checkpoint, read_spec
 from inference.footprint import footprint
 from inference.spec import Precision
-from scripts.benchmarks import link, quality, servers, texts
+from scripts.benchmarks import experts, link, quality, servers, texts
 from scripts.benchmarks.limit import read_rate
 from scripts.benchmarks.link import LOOPBACK, Link
 from scripts.benchmarks.report import Row
@@ -20,6 +21,7 @@ from scripts.benchmarks.work import Work
 
 T = TypeVar("T")
 GGUFS = {Precision.Q4: "Q4_0", Precision.Q8: "Q8_0", Precision.BF16: "bf16"}
+SHARED_GGUF = "Q4_K_M"
 _RATE, _CONTEXT = "tokens/s", 4096
 # Its default waits for a match of 12 tokens, which an edit seldom has.
 _THEIR_GUESSES = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 8)
@@ -40,7 +42,7 @@ class Suites:
         with self._hearth() as ours, self._llama("--kv-unified", "--parallel", 4) as theirs:
 
             def decode_or_limit(server: Server | None, number: int) -> float:
-                read_bytes = sum(sizes.layer_bytes) + sizes.head_bytes
+                read_bytes = sum(layer.weight_bytes for layer in sizes.layers) + sizes.head_bytes
                 return work.decode(server, number) if server else read_rate(self.threads, read_bytes) / read_bytes
 
             decoded, peers, limit = self._in_turn(decode_or_limit, ours, theirs, None)
@@ -53,6 +55,21 @@ class Suites:
         for precision in (Precision.Q8, Precision.BF16):
             with self._hearth(precision=precision) as ours, self._llama(precision=precision) as theirs:
                 yield self._row(f"Decode, {precision}", self.work.decode, ours, f"llama.cpp {GGUFS[precision]}", theirs)
+
+    def same_file(self) -> Iterator[Row]:
+        file, against = self.ggufs / f"{SHARED_GGUF}.gguf", "llama.cpp on the same file"
+        with (
+            servers.hearth(file.name, self.threads, "--model", file, "--context", _CONTEXT, "--draft", "off") as ours,
+            servers.llama(self.programs, file, self.threads, "--ctx-size", _CONTEXT, "--cache-ram", 0) as theirs,
+        ):
+            yield self._row(f"Decode, {SHARED_GGUF}", self.work.decode, ours, against, theirs)
+            yield self._row(f"Prefill of 512 tokens, {SHARED_GGUF}", self.work.prefill(512), ours, against, theirs)
+
+    def experts(self) -> Iterator[Row]:
+        with TemporaryDirectory() as folder:
+            shards = [experts.load(Path(folder, f"{on}.gguf"), self.threads, experts=on) for on in (True, False)]
+        sparse, dense = self._in_turn(experts.decode, *shards)
+        yield Row("Decode, 8 of 128 experts, Q4_0", _RATE, sparse, "a dense model of the active size", dense)
 
     def long_context(self) -> Iterator[Row]:
         with self._hearth() as ours, self._llama("--parallel", 1) as theirs:
@@ -146,4 +163,15 @@ def _memory(name: str, ours: Server, theirs: Server) -> Row:
     return Row(name, "MB", [ours.resident_bytes() / 1e6], "llama.cpp Q4_0", [theirs.resident_bytes() / 1e6], True)
 
 
-NAMES = ("one_node", "precisions", "long_context", "start", "speculation", "two_nodes", "slow_link", "quality")
+NAMES = (
+    "one_node",
+    "precisions",
+    "same_file",
+    "experts",
+    "long_context",
+    "start",
+    "speculation",
+    "two_nodes",
+    "slow_link",
+    "quality",
+)

@@ -142,7 +142,7 @@ def test_a_client_that_goes_away_stops_its_work_on_every_node(nodes, stream):
 
 
 def test_a_full_queue_refuses_and_empties_again(nodes):
-    body = json.dumps({"model": "endless:q8", "prompt": "a", "max_tokens": 32000})
+    body = json.dumps({"model": "endless:q8", "prompt": "a", "max_tokens": 32000, "temperature": 0})
     with ExitStack() as stack:
         for _ in range(256):
             client = stack.enter_context(socket.create_connection(("127.0.0.1", urlsplit(nodes[1].url).port)))

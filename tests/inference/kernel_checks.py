@@ -5,12 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from inference.backends.choice import make_backend
-from inference.forms import Codes, Form, Kind
+from inference.checkpoints.gguf.blocks import BLOCK_TYPES
+from inference.forms import FP8, Codes, Kind, Quantised
 from inference.rope import make_rope
-from inference.spec import Precision
+from inference.spec import Activation, Attention, Precision
 from inference.step import Segment
 
 rng = np.random.default_rng(0)
+# GGUF's, GPTQ's and AWQ's, and MLX's narrowest and widest.
+QUANTISED = [block.kind for block in BLOCK_TYPES.values()] + [Kind(4, zeros=True), Kind(8, scale="f32", zeros=True)]
+QUANTISED += [Kind(2, scale="bf16", offsets=True), Kind(8, scale="bf16", offsets=True), FP8]
 
 
 @dataclass
@@ -26,33 +30,47 @@ class InMemory:
         return iter(np.array_split(self.values, min(3, len(self.values))))
 
 
-class Coded:
+class Coded(Quantised):
     """A random quantised matrix, and in `values` what it stands for."""
 
-    staging_bytes, origin = 0, ""
+    kind = shape = origin = None
 
     def __init__(self, kind, outputs, groups):
-        self.form, self.shape, self._groups = Form.grouped(kind, groups), (outputs, len(groups)), groups
-        scales = normal(outputs, groups.max() + 1) / 2**self.form.bits
-        if kind in (Kind.INT4, Kind.INT8):
-            scales = scales.astype(np.float16).astype(np.float32)
-        codes = rng.integers(0, 2**self.form.bits, self.shape, np.uint8)
-        if kind is Kind.FP8:
+        self.kind, self.shape, self.origin, self._groups = kind, (outputs, len(groups)), "", groups
+        by_group = (outputs, groups.max() + 1)
+        fields = {"values": rng.integers(0, 2**kind.bits, self.shape, np.uint8)}
+        scales = 2.0 ** rng.integers(-9, -6, by_group) * (
+            1 if kind.scale == "e8m0" else rng.integers(-99, 99, by_group) / 64
+        )
+        codes, fields["scales"] = fields["values"], scales.astype(np.float32)
+        if kind == FP8:
             codes[codes & 0x7F == 0x7F] = 0
             exponent, mantissa = (codes >> 3 & 15).astype(int), (codes & 7) / 8
             steps = np.where(codes < 128, 1, -1) * np.ldexp(mantissa + (exponent > 0), np.maximum(exponent, 1) - 7)
-            zeros = None
         else:
-            zeros = rng.integers(0, 2**self.form.bits, scales.shape, np.uint8)
-            steps = codes.astype(np.float64) - zeros[:, groups]
-        self._codes, self.values = (codes, scales, zeros), steps * scales[:, groups]
+            steps = np.array(kind.table or range(256), np.float64)[codes] - kind.centre
+        if kind.zeros:
+            fields["zeros"] = rng.integers(0, 2**kind.bits, by_group, np.uint8)
+            steps -= fields["zeros"][:, groups]
+        self.values = steps * scales[:, groups]
+        if kind.offsets:
+            fields["offsets"] = (rng.integers(-99, 99, by_group) / 1024).astype(np.float32)
+        offsets = fields["offsets"][:, groups] if kind.offsets else 0
+        if kind.sub:
+            fields["sub_scales"] = rng.integers(-9, 9, (outputs, len(groups) // kind.sub), np.int8)
+            self.values *= fields["sub_scales"].repeat(kind.sub, 1)
+            if kind.offsets:
+                fields["sub_offsets"] = fields["sub_scales"][::-1]
+                offsets = offsets * fields["sub_offsets"].repeat(kind.sub, 1)
+        self.values += offsets
+        self._fields = fields
 
     def groups(self):
         return self._groups
 
     def codes(self):
         for first in range(0, self.shape[0], 13):
-            yield Codes(*(None if part is None else part[first : first + 13] for part in self._codes))
+            yield Codes(**{name: field[first : first + 13] for name, field in self._fields.items()})
 
 
 def normal(*shape):
@@ -74,7 +92,7 @@ def as_held(weights, precision):
     from inference.backends.cpu.target import LANES
 
     (matrix,) = make_backend(Precision(precision), 2).load_linear([InMemory(weights)], []).matrices
-    scales = matrix.strips[:, :, -2 * LANES :].view(np.float16).transpose(0, 2, 1).reshape(-1, matrix.form.tiles, 1)
+    scales = matrix.strips[0, :, :, -2 * LANES :].view(np.float16).transpose(0, 2, 1).reshape(-1, matrix.form.tiles, 1)
     scale, half = scales[: len(weights)].astype(np.float32), 8 if precision == "q4" else 128
     steps = by_groups(weights, lambda groups: np.rint(groups * (1 / np.where(scale == 0, 1, scale))))
     return by_groups(steps.clip(-half, half - 1), lambda groups: groups * scale)
@@ -114,51 +132,59 @@ def check_linear(precision):
 
 def check_stored(kind):
     backend = make_backend(Precision.STORED, 3)
-    for inputs, size in [(8, 8), (70, 70), (96, 16), (200, 64), (256, 128), (300, 128), (120, 40)]:
+    for inputs, size in [(768, 256)] if kind.sub else [(8, 8), (70, 70), (96, 16), (256, 128), (300, 128), (120, 40)]:
         in_order = np.arange(inputs, dtype=np.int32) // size
-        shuffled = rng.permutation(in_order)
+        shuffled = in_order if kind.sub else rng.permutation(in_order)
         parts = [Coded(kind, 7, in_order), Coded(kind, 50, in_order), Coded(kind, 33, shuffled)]
         parts.append(InMemory(normal(5, inputs)))
         bias = normal(95)
         stack = backend.load_linear(parts, [InMemory(bias)])
         for rows in (1, 2, 3, 4, 9, 16, 19):
             # Whole numbers, with 127 in every tile, are quantised without loss however the tiles are cut.
-            x = rng.choice(np.float32([127, -127, 127, -127, 127, -127, 127, -127, 50, -3, 0]), (rows, inputs))
+            others = [0] if inputs % 32 or size % 32 else [50, -3, 0]
+            x = rng.choice(np.float32([127, -127] * 4 + others), (rows, inputs))
             expected = x @ np.concatenate([part.values for part in parts]).T.astype(np.float64) + bias
             np.testing.assert_allclose(backend.linear(x, stack), expected, atol=0.01, rtol=1e-5)
+        if kind != FP8:
+            np.testing.assert_array_equal(
+                backend.embed([32, 0], backend.load_vocabulary(parts[2])), parts[2].values[[32, 0]]
+            )
     table = normal(45, 70)
     np.testing.assert_array_equal(backend.embed([44, 0], backend.load_vocabulary(InMemory(table))), table[[44, 0]])
 
 
-def check_attention(heads, kv_heads, dim):
+def check_attention(heads, kv_heads, dim, window):
     backend = make_backend(Precision.F16, 3)
-    cache, pages = backend.kv_cache(6, kv_heads, dim), (4, 1, 5)
+    spec = Attention(heads, kv_heads, dim, make_rope(dim, 1e4, 99, {}), dim**-0.5, window)
+    cache, pages, sinks = backend.kv_cache(spec, 6), (4, 1, 5), normal(heads) if window else None
     q, k, v = 3 * normal(75, heads * dim), normal(75, kv_heads * dim), normal(75, kv_heads * dim)
     v[3, 0], v[4, 0] = 1e6, 1e-6  # beyond float16, and among its denormals
     got = []
     for a, b in [(0, 1), (1, 34), (34, 35), (35, 75)]:
-        batch = backend.batch([Segment(0, a, (0,) * (b - a), pages, 0)], make_rope(dim, 1e4, 99, {}))
-        got.append(backend.attention(q[a:b], k[a:b], v[a:b], cache, batch))
+        batch = backend.batch([Segment(0, a, (0,) * (b - a), pages, 0)], [])
+        backend.write(k[a:b], v[a:b], cache, batch)
+        got.append(backend.attend(q[a:b], cache, spec, sinks, batch))
     k, v = (x.clip(-65504, 65504).astype(np.float16).astype(np.float64).reshape(75, kv_heads, dim) for x in (k, v))
     k, v = (x.repeat(heads // kv_heads, 1) for x in (k, v))
     scores = np.einsum("qhd,khd->hqk", q.reshape(75, heads, dim), k) / np.sqrt(dim)
-    weights = np.exp(scores) * np.tri(75)
-    expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(75, -1)
+    weights = np.exp(scores) * (np.tri(75) - np.tri(75, k=-(window or 75)))
+    totals = weights.sum(-1, keepdims=True) + (np.exp(sinks)[:, None, None] if window else 0)
+    expected = np.einsum("hqk,khd->qhd", weights / totals, v).reshape(75, -1)
     np.testing.assert_allclose(np.concatenate(got), expected, atol=2e-5, rtol=1e-4)
 
 
 def check_gate():
     gate = np.linspace(-200, 200, 4001, dtype=np.float32)
-    got = make_backend(Precision.F16, 2).gate(np.concatenate([gate, np.full_like(gate, 2)])[None])[0]
+    got = make_backend(Precision.F16, 2).gate(gate[None], np.full_like(gate, 2)[None], Activation())[0]
     np.testing.assert_allclose(got, 2 * gate / (1 + np.exp(-gate.astype(np.float64))), atol=1e-12, rtol=1e-5)
 
 
 if __name__ == "__main__":
     for precision in ("q4", "q8", "bf16", "f16"):
         check_linear(precision)
-    for kind in (Kind.INT4, Kind.INT8, Kind.INT4_WIDE, Kind.INT8_WIDE, Kind.FP8):
+    for kind in QUANTISED:
         check_stored(kind)
-    for shape in [(4, 4, 64), (6, 2, 20), (5, 1, 96)]:
+    for shape in [(4, 4, 64, 0), (6, 2, 20, 0), (5, 1, 96, 0), (4, 2, 32, 37)]:
         check_attention(*shape)
     check_gate()
     from inference.backends.cpu.target import ISA

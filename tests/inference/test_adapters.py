@@ -1,9 +1,10 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from download.folder import Folder
 from inference.adapters.lora import read_lora
@@ -13,7 +14,8 @@ from inference.shard import Shard
 from inference.step import Segment
 from tests.support import shards
 from tests.support.adapters import as_mlx, make_adapter
-from tests.support.models import make_tiny, reference_logits
+from tests.support.families import MAIN, make_family
+from tests.support.models import make_tiny, reference, reference_logits
 
 TOKENS = tuple(range(10, 40))
 
@@ -22,7 +24,9 @@ def load(base, precision, *adapters):
     checkpoint, backend = read_checkpoint(Folder(base)), shards.backend_for(precision)
     for adapter in adapters:
         adapter.check_fits(checkpoint, "the base")
-    return [Shard(backend, checkpoint, layers, 1024, adapters) for layers in (range(1), range(1, 4))]
+    return [
+        Shard(backend, checkpoint, layers, 1024, 3, adapters) for layers in (range(1), range(1, checkpoint.spec.layers))
+    ]
 
 
 def segment(page, adapter=None):
@@ -51,6 +55,34 @@ def test_an_adapter_gives_the_logits_of_peft(tmp_path, tied, config):
     expected, lora = logits_of(make_adapter(base, tmp_path / "a", **config)), read_lora(Folder(tmp_path / "a"))
     assert np.abs(expected - reference_logits(base, TOKENS)).max() > 0.1
     np.testing.assert_allclose(shards.run(load(base, "f32", lora), segment(0, lora)), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("family", MAIN[1:])
+def test_an_adapter_of_any_family_gives_the_logits_of_peft(tmp_path, family):
+    base = make_family(tmp_path / "base", family)
+    linear = (name for name, module in reference(base)[0].named_modules() if type(module) is torch.nn.Linear)
+    expected = logits_of(make_adapter(base, tmp_path / "a", target_modules=list(linear)))
+    lora = read_lora(Folder(tmp_path / "a"))
+    assert np.abs(expected - reference_logits(base, TOKENS)).max() > 0.1
+    np.testing.assert_allclose(shards.run(load(base, "f32", lora), segment(0, lora)), expected, atol=5e-4)
+
+
+@pytest.mark.parametrize(("precision", "most"), [("f32", 1e-3), ("f16", 0.05)])
+def test_an_adapter_of_experts_gives_the_logits_of_the_merged_model(tmp_path, precision, most):
+    base = make_family(tmp_path / "base", "qwen3_moe")
+    merged, pairs = shutil.copytree(base, tmp_path / "merged"), {}
+    weights = load_file(base / "model.safetensors")
+    for name in [name for name in weights if ".experts." in name and ".3." not in name]:
+        down, up = 0.1 * torch.randn(4, weights[name].shape[1]), 0.1 * torch.randn(len(weights[name]), 4)
+        weights[name] += 2 * up @ down
+        pairs |= {f"base_model.model.{name[:-6]}lora_{part}.weight": m for part, m in (("A", down), ("B", up))}
+    save_file(weights, merged / "model.safetensors")
+    save_file(pairs, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 8}')
+    lora, expected = read_lora(Folder(tmp_path)), [reference_logits(path, TOKENS) for path in (merged, base)]
+    assert np.abs(expected[0] - expected[1]).max() > 0.5
+    got = shards.run(load(base, precision, lora), segment(0, lora), segment(1))
+    assert np.quantile(np.abs(got - np.concatenate(expected)).max(1), 0.9) < most  # rounding may tip a router's tie
 
 
 @pytest.mark.parametrize(("precision", "most"), [("f32", 1e-5), ("q8", 0.1)])

@@ -33,7 +33,7 @@ def rewrite(path, change):
         ({"model_type": "mamba"}, "mamba"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised as bitsandbytes"),
-        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "axial"}}, "axial"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"hidden_size": None}, "hidden_size"),
         ({"intermediate_size": 128}, "mlp.down_proj"),

@@ -71,4 +71,4 @@ def test_mistral_rows_are_permuted_as_transformers_permutes_them(dense, tmp_path
     for letter, heads in (("q", 4), ("k", 2)):
         config = SimpleNamespace(num_attention_heads=heads)
         expected = PermuteForRope()._permute_for_rope(native[f"layers.1.attention.w{letter}.weight"], config)
-        np.testing.assert_array_equal(read(path).layer(1)[f"self_attn.{letter}_proj.weight"].read(), expected)
+        np.testing.assert_array_equal(read(path).part(1)[f"self_attn.{letter}_proj.weight"].read(), expected)

@@ -56,7 +56,8 @@ def assert_runs_as(path, expected):
     np.testing.assert_allclose(logits(path), expected, atol=1e-4)
     stored = logits(path, "stored", [110], threads=1)
     # FP8 rounds only the cache. Integer kernels also round activations to a byte, which this random model amplifies.
-    assert relative_error(stored, expected) < (0.05 if read(path).format.startswith(("GPTQ", "AWQ")) else 0.005)
+    is_integer = read(path).part(0)["mlp.up_proj.weight"].form.kind.is_integer
+    assert relative_error(stored, expected) < (0.05 if is_integer else 0.005)
     np.testing.assert_array_equal(logits(path, "stored", cuts=[1, 3], threads=3), stored)
 
 
@@ -71,7 +72,7 @@ def test_a_format_gives_the_logits_of_its_dense_twin(tiny, tmp_path, monkeypatch
 @pytest.mark.parametrize(("write", "tag"), [(write_gptq, "q4"), (write_awq, "q8"), (write_fp8, "q8")])
 def test_a_tag_keeps_a_matrix_that_is_already_that_small(tiny, tmp_path, write, tag):
     write(tiny, tmp_path / "model")
-    weight, x = read(tmp_path / "model").layer(0)["mlp.up_proj.weight"], np.eye(64, dtype=np.float32)
+    weight, x = read(tmp_path / "model").part(0)["mlp.up_proj.weight"], np.eye(64, dtype=np.float32)
     backend = shards.backend_for(tag)
     np.testing.assert_allclose(backend.linear(x, backend.load_linear([weight], [])).T, weight.read(), atol=1e-6)
 
@@ -93,14 +94,14 @@ def wide(tmp_path_factory):
 def test_the_footprint_is_what_a_quantised_shard_allocates(wide, tmp_path, write, most_bits, precision):
     write(wide, tmp_path / "model")
     checkpoint, backend = read(tmp_path / "model"), shards.backend_for(precision)
-    sizes, weights = footprint(checkpoint, precision), sum(np.prod(t.shape) for t in checkpoint.layer(0).values())
-    assert 8 * footprint(checkpoint, checkpoint.precision).layer_bytes[0] / weights < most_bits
+    sizes, weights = footprint(checkpoint, precision), sum(np.prod(t.shape) for t in checkpoint.part(0).values())
+    assert 8 * footprint(checkpoint, checkpoint.precision).layers[0].weight_bytes / weights < most_bits
     tracemalloc.start()
-    matrices = [backend.load_linear([t], []) for t in checkpoint.layer(0).values() if len(t.shape) == 2]
+    matrices = [backend.load_linear([t], []) for t in checkpoint.part(0).values() if len(t.shape) == 2]
     held_bytes, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     del matrices
-    assert held_bytes == pytest.approx(sizes.layer_bytes[0], rel=0.01)
+    assert held_bytes == pytest.approx(sizes.layers[0].weight_bytes, rel=0.01)
     assert peak_bytes - held_bytes < sizes.working_bytes
 
 
@@ -112,7 +113,7 @@ def test_the_footprint_is_what_a_quantised_shard_allocates(wide, tmp_path, write
         ({"quant_method": "gptq"}, "bits"),
         ({"quant_method": "awq", "version": "GEMV"}, "GEMV"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
-        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "pack-quantized"),
+        ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "marlin-24"),
         ({"quant_method": "gptq", "bits": 8, "group_size": 32}, "not GPTQ 8-bit"),
         ({"quant_method": "awq", "group_size": 32}, "not AWQ"),
         (None, "describes no such quantisation"),
@@ -136,17 +137,10 @@ def test_a_surplus_bias_must_be_zero_and_a_group_must_exist(tiny, tmp_path, piec
         read(path)
 
 
-def test_mistral_is_llama_up_to_its_window(tiny, tmp_path):
-    path = shutil.copytree(tiny, tmp_path / "model")
-    configure(path, model_type="mistral", architectures=["MistralForCausalLM"], sliding_window=len(TOKENS))
-    assert read(path).spec.max_context == len(TOKENS)
-    np.testing.assert_allclose(logits(path), reference_logits(path, TOKENS), atol=1e-4)
-
-
-def test_mistral_params_cap_the_context_and_name_what_is_not_implemented(tiny, tmp_path):
+def test_mistral_params_give_windows_and_name_what_is_not_implemented(tiny, tmp_path):
     write_mistral(tiny, path := tmp_path / "model")
     configure(path, "params.json", sliding_window=[None, 512])
-    assert read_spec(Folder(path)).max_context == 512
+    assert [block.mixer.window for block in read_spec(Folder(path)).blocks] == [0, 512, 0, 512]
     configure(path, "params.json", moe={"num_experts": 8})
     with pytest.raises(ModelError, match="sets moe"):
         read_spec(Folder(path))
@@ -186,7 +180,7 @@ def test_a_node_needs_only_the_shards_of_its_layers(tiny, tmp_path, write):
     assert not any((back.digests[0], back.digests[-1], front.digests[3]))
     digests = [one or other for one, other in zip(front.digests, back.digests, strict=True)]
     assert fingerprint_of(back.spec, digests) == complete.fingerprint
-    assert footprint(back, back.precision).layer_bytes == footprint(complete, complete.precision).layer_bytes
+    assert footprint(back, back.precision).layers == footprint(complete, complete.precision).layers
     cut, backend = front.digests.index(""), shards.backend_for("f32")
     split = [Shard(backend, front, range(cut), 1024), Shard(backend, back, range(cut, 4), 1024)]
     np.testing.assert_array_equal(shards.logits_in_chunks(split, TOKENS, CHUNKS), logits(whole))

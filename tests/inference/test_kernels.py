@@ -16,9 +16,9 @@ from inference.backends.cpu import dots, matmul, native
 from inference.backends.cpu.isa import ISAS, host_features
 from inference.backends.cpu.pool import JOB_FIELDS, Pool
 from inference.backends.cpu.target import ISA
-from inference.forms import Kind
+from inference.forms import BF16, F16, F32
 from inference.step import Segment, Step
-from tests.inference.kernel_checks import InMemory, as_held, by_groups, normal
+from tests.inference.kernel_checks import QUANTISED, InMemory, as_held, by_groups, normal
 from tests.support import arm
 from tests.support.shards import backend_for, load, logits_in_chunks, run
 
@@ -49,7 +49,7 @@ def test_kernels_match_numpy(isa):
     ],
 )
 def test_each_kernel_compiles_to_its_instruction_on_any_machine(isa, triple, instruction):
-    for kind in (kind for kind in Kind if kind.is_integer):
+    for kind in (kind for kind in QUANTISED if kind.is_integer):
         machine, module = native.optimised(ISAS[isa], kind, most_rows=2, triple=triple)
         assert len(re.findall(instruction, machine.emit_assembly(module))) >= 8 * (1 + 2)
 
@@ -57,7 +57,7 @@ def test_each_kernel_compiles_to_its_instruction_on_any_machine(isa, triple, ins
 @pytest.mark.skipif(not all(map(shutil.which, arm.TOOLS)), reason=f"needs {', '.join(arm.TOOLS)}")
 @pytest.mark.parametrize("isa", [ISAS["sdot"], ISAS["portable"]], ids=["sdot", "portable"])
 def test_the_arm_kernels_agree_with_the_portable_one_under_emulation(isa, tmp_path):
-    for kind in Kind:
+    for kind in (*QUANTISED, F16, BF16, F32):
         assert native.agrees_with_portable(isa, kind, arm.runner(isa, kind, tmp_path)), kind
 
 

@@ -90,7 +90,9 @@ def test_the_footprint_is_what_a_shard_allocates(smol, precision):
     held_bytes, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     del shard
-    assert held_bytes == pytest.approx(sum(sizes.layer_bytes[3:9]) + 6 * 2048 * sizes.kv_bytes_per_token, rel=0.01)
+    assert held_bytes == pytest.approx(
+        sum(s.weight_bytes + 2048 * s.kv_bytes_per_token for s in sizes.layers[3:9]), rel=0.01
+    )
     assert peak_bytes - held_bytes < sizes.working_bytes
 
 
@@ -104,6 +106,8 @@ def test_the_footprint_is_what_a_shard_allocates(smol, precision):
         {"tokens": (258, 0)},
         {"outputs": 3},
         {"adapter": "a"},
+        {"slot": 3},
+        {"passing": 3},
     ],
 )
 def test_a_malformed_step_never_reaches_a_kernel(tiny, change):

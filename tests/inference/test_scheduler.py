@@ -1,14 +1,17 @@
 from collections import deque
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inference.request import Finish, Odds, Sampling, Token, TokenRequest
 from inference.scheduler import Scheduler
+from inference.spec import Traits
 from inference.speculation.guesser import Guesser
-from inference.step import PAGE_TOKENS
+from inference.step import FEWEST_SLOTS, PAGE_TOKENS, StateAction
 
-PAGES = 6
+PAGES, WINDOW = 6, 16
+RING = WINDOW + 48 + PAGE_TOKENS
 
 
 def request(prompt, answer_length, end=(), **more):
@@ -21,12 +24,16 @@ def next_token(history, adapter):
     return history[-3] if len(history) > 2 and chance % 8 else chance // 8 % 1000
 
 
+def origin(segment):
+    return len(segment.adapter), segment.stretched
+
+
 class Machine:
-    """A model that remembers only through its pages, so a page that is shared or lost wrongly changes its answer."""
+    """A model that remembers only through pages and slots, so one that is shared or lost wrongly changes its answer."""
 
     def __init__(self, scheduler):
         self.scheduler, self.memory, self.ring, self.answers, self.cached = scheduler, {}, deque(), {}, {}
-        self.rows, self.echoes = 0, {}
+        self.rows, self.echoes, self.slots = 0, {}, {}
 
     def send(self):
         if work := self.scheduler.schedule():
@@ -42,8 +49,9 @@ class Machine:
         places = {s: [(s.pages[p // PAGE_TOKENS], p % PAGE_TOKENS) for p in range(s.end)] for s in step.segments}
         for segment, slots in places.items():  # as in a real step, all writes come before any read
             for position, token in enumerate(segment.tokens, segment.start):
-                before = self.memory.get(slots[position - 1]) if position else len(segment.adapter)
+                before = self.memory.get(slots[position - 1]) if position else origin(segment)
                 self.memory[slots[position]] = (None if fail else token, hash(before))
+        in_slots = self.through_slots(step)
         if fail:
             for segment in step.segments:
                 self.scheduler.remove(segment.sequence)
@@ -51,7 +59,11 @@ class Machine:
         for segment, draw in zip((s for s in step.segments if s.outputs), draws, strict=True):
             held, tokens = [self.memory[slot] for slot in places[segment]], []
             assert (*draw.tokens, *draw.guesses)[segment.start : segment.end] == segment.tokens
-            sound = [link for _, link in held] == [hash(entry) for entry in [len(segment.adapter), *held[:-1]]]
+            sound = [link for _, link in held] == [hash(entry) for entry in [origin(segment), *held[:-1]]]
+            sound &= in_slots[segment] == [token for token, _ in held][-len(in_slots[segment]) :]
+            if switch := self.scheduler._traits.rope_switch:
+                lengths = (len(draw.tokens), len(draw.tokens) + len(draw.guesses))
+                assert {length > switch for length in lengths} == {segment.stretched}
             history = [token if sound else -1 for token, _ in held]
             first = segment.end - segment.outputs + 1
             odds = (Odds(next_token(history[: first + row], segment.adapter), ()) for row in range(segment.outputs))
@@ -64,6 +76,28 @@ class Machine:
             self.echoes.setdefault(sequence, []).extend((t.id, t.odds.logprob) for t in tokens if t.echo)
             self.cached.setdefault(sequence, tokens[0].cached)
         return True
+
+    def through_slots(self, step):
+        """What each segment sees there: all its tokens as recurrent state, or the last of them in a ring."""
+        seen, traits = {}, self.scheduler._traits
+        for op in (op for op in step.state_ops if op.action is StateAction.RESTORE):
+            self.slots[op.slot] = self.slots[op.snapshot]
+        for segment in step.segments:
+            before = self.slots.get(segment.slot, [])
+            if not self.scheduler.slots:
+                seen[segment] = list(segment.tokens)
+            elif traits.recurrent:
+                seen[segment] = [*(before if segment.start else []), *segment.tokens]
+                seen[segment] = seen[segment] if len(seen[segment]) == segment.end else [-1]
+                self.slots[segment.slot] = seen[segment][: segment.end - segment.passing]
+            else:
+                self.slots[segment.slot] = ring = list(before or [-1] * RING)
+                for position, token in enumerate(segment.tokens, segment.start):
+                    ring[position % RING] = token
+                seen[segment] = [ring[p % RING] for p in range(max(segment.start - WINDOW + 1, 0), segment.end)]
+        for op in (op for op in step.state_ops if op.action is StateAction.SNAPSHOT):
+            self.slots[op.snapshot] = self.slots[op.slot]
+        return seen
 
     def run(self):
         for _ in range(5000):
@@ -84,10 +118,14 @@ actions = st.one_of(
 )
 
 
-@settings(max_examples=400)
+@pytest.mark.parametrize(
+    ("slots", "traits"),
+    [(0, Traits()), (0, Traits(rope_switch=70)), (4, Traits()), (3, Traits(True)), (8, Traits(True))],
+)
+@settings(max_examples=300)
 @given(st.lists(actions, max_size=30), st.integers(1, 3), st.booleans())
-def test_every_request_gets_its_own_answer_and_no_page_is_lost(script, stages, speculate):
-    machine = Machine(Scheduler(PAGES, stages, Guesser() if speculate else None, 4, step_tokens=48, step_sequences=12))
+def test_every_request_gets_its_own_answer_and_no_page_is_lost(slots, traits, script, stages, speculate):
+    machine = Machine(Scheduler(PAGES, stages, Guesser() if speculate else None, 4, 48, 12, slots, traits))
     requests, cut_short = {}, set()
     for action, a, b, kind in script:
         if action == "add":  # many share a prefix, some under another adapter
@@ -107,6 +145,7 @@ def test_every_request_gets_its_own_answer_and_no_page_is_lost(script, stages, s
     machine.run()
 
     assert sorted(machine.scheduler.pool.take(machine.scheduler.pool.free)) == list(range(PAGES))
+    assert not slots or machine.scheduler.slots.free == slots
     for sequence, asked in requests.items():
         alone = list(asked.tokens)
         while len(alone) < asked.max_length:
@@ -131,6 +170,18 @@ def test_conversations_find_their_own_pages_again_and_the_least_recent_give_way(
     assert machine.ask(request(third, 1))[1] == 0  # it takes the last page of `second`
     assert (machine.ask(request(first, 1))[1], machine.ask(request(second, 1))[1]) == (96, 64)
     assert machine.ask(request(first, 1, adapter="a"))[1] == 0
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("guessing", [False, True])
+def test_with_the_fewest_slots_a_chat_goes_on_from_its_answer_or_from_its_prompt(recurrent, guessing):
+    prompt = list(range(1000, 1110))
+    for keeps_answer, expected in ((True, 192), (False, 96)):  # templates drop an answer's reasoning
+        guesser = Guesser() if guessing else None
+        machine = Machine(Scheduler(20, 1, guesser, None, 48, slots=FEWEST_SLOTS, traits=Traits(recurrent)))
+        answer, _ = machine.ask(request(prompt, 100))
+        second = request([*prompt, *answer * keeps_answer, 7], 5)
+        assert machine.ask(second) == (Machine(Scheduler(20)).ask(second)[0], expected)
 
 
 def test_old_pages_alone_never_make_the_pool_take_more_memory_than_the_cache_may():

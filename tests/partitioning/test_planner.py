@@ -23,8 +23,18 @@ def sizes(plan):
 
 
 layer = st.builds(LayerCost, st.integers(MB, 60 * MB), st.integers(0, 4000))
-layers = st.lists(layer, min_size=1, max_size=24).map(tuple) | st.builds(
-    lambda one, n: (one,) * n, layer, st.integers(1, 24)
+recurrent = st.builds(LayerCost, st.integers(MB, 60 * MB), st.just(0), st.integers(1, 3 * MB))
+
+
+def with_windows(first, rest, ring):
+    slid = (replace(one, slot_bytes=one.kv_bytes_per_token * ring, paged_up_to=3 * ring) for one, _ in rest)
+    return first, *(replace(one, may_start=may) for one, (_, may) in zip(slid, rest, strict=True))
+
+
+layers = (
+    st.lists(layer | recurrent, min_size=1, max_size=24).map(tuple)
+    | st.builds(lambda one, n: (one,) * n, layer, st.integers(1, 24))
+    | st.builds(with_windows, layer, st.lists(st.tuples(layer, st.booleans()), max_size=23), st.integers(0, 2000))
 )
 any_costs = st.builds(
     ModelCosts,
@@ -34,6 +44,7 @@ any_costs = st.builds(
     st.integers(0, 2000),
     st.just(8192),
     st.just(32),
+    fewest_slots=st.just(3),
 )
 any_devices = st.lists(st.integers(1, 900), min_size=1, max_size=6).map(lambda sizes: devices(*sizes))
 any_measured = st.lists(st.tuples(st.integers(1, 900), st.integers(1, 99)), min_size=1, max_size=6).map(
@@ -55,9 +66,11 @@ def test_every_layer_once_contiguous_and_within_memory(cluster, costs, context, 
     rivals = [stage.node_id for stage in plan.stages] if "for speed" in plan.reason else memory
     assert memory[plan.stages[0].node_id] == max(memory[rival] for rival in rivals)
     for stage in plan.stages:
-        held = sum(
-            costs.layers[i].weight_bytes + costs.layers[i].kv_bytes_per_token * plan.kv_tokens for i in stage.layers
-        )
+        held = 0
+        for own in costs.layers[stage.layers.start : stage.layers.stop]:
+            assert plan.slots >= 3 or own.kv_bytes_per_token or not own.slot_bytes  # recurrent state has no pages
+            held += own.weight_bytes + (own.slot_bytes * plan.slots or own.kv_bytes_per_token * plan.kv_tokens)
+        assert costs.layers[stage.layers.start].may_start
         held += costs.working_bytes + costs.working_bytes_per_token * context
         held += costs.driver_bytes if stage.layers.start == 0 else 0
         assert held <= stage.memory_bytes <= memory[stage.node_id]

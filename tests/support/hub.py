@@ -1,6 +1,7 @@
 """A stand-in Hugging Face Hub on loopback that records what it is asked."""
 
 import hashlib
+import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -19,6 +20,9 @@ def stand_in_hub():
             file = server.repos[repo] / rest.partition("/")[2] if repo in server.repos else None
             found = file and file.is_file()
             data = file.read_bytes() if found else b""
+            if folder := server.repos.get(self.path.removeprefix("/api/models/").partition("/tree/")[0]):
+                paths = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+                found = data = json.dumps([{"type": "file", "path": p, "size": 1, "oid": "0"} for p in paths]).encode()
             self.send_response(200 if found else 404)
             if not found and not rest.endswith(".jinja"):  # that one is missed as a mirror misses it, with no code
                 self.send_header(

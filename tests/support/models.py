@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOL, SMOL_LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -14,6 +14,18 @@ TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+TINY = {
+    "vocab_size": 258,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.15,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+}
 
 
 def fetch(repo):
@@ -25,26 +37,21 @@ def fetch(repo):
     )
 
 
-def make_tiny(path, seed=0, dtype=torch.float32, shard_size="1GB", **config):
-    """A seeded random Llama over single bytes. It says broken UTF-8 readily, and almost never ends its turn."""
-    defaults = {
-        "vocab_size": 258,
-        "hidden_size": 64,
-        "intermediate_size": 160,
-        "num_hidden_layers": 4,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 1024,
-        "initializer_range": 0.15,
-        "bos_token_id": 256,
-        "eos_token_id": 257,
-    }
+def make_tiny(path, seed=0, dtype=torch.float32, shard_size="1GB", model_type="llama", **config):
+    """A seeded random model over single bytes. It says broken UTF-8 readily, and almost never ends its turn."""
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**defaults | config))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | config))
+    return save_tiny(model, path, dtype, shard_size)
+
+
+def save_tiny(model, path, dtype=torch.float32, shard_size="1GB"):
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # norms and biases start as constants, which would hide a mix-up
-                parameter.add_(0.2 * torch.randn_like(parameter))
+        for name, values in [*model.named_parameters(), *model.named_buffers()]:
+            # Norms, biases and the like start as constants, which would hide a mix-up.
+            if (values.dim() == 1 and "inv_freq" not in name) or name.endswith("_bias") or not values.any():
+                values.add_(0.2 * torch.randn_like(values))
+            if "q_norm" in name and model.config.model_type.startswith("gemma4"):
+                values.mul_(0.2)  # it does not scale its scores, so training leaves these small
         model.lm_head.weight[257] *= 0.01
     model.to(dtype).save_pretrained(path, max_shard_size=shard_size)
 

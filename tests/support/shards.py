@@ -12,14 +12,14 @@ from inference.shard import Shard
 from inference.spec import Precision
 from inference.step import Segment, Step
 
-PAGES = (5, 0, 7, 2, 9, 4, 1, 8)  # out of order on purpose
+PAGES = (5, 0, 7, 2, 9, 4, 1, 8, 21, 17, 30, 25)  # out of order on purpose
 backend_for = cache(lambda precision, threads=2: make_backend(Precision(precision), threads))
 
 
-def load(path, precision="f32", cuts=(), threads=2):
+def load(path, precision="f32", cuts=(), threads=2, slots=3):
     checkpoint = read_checkpoint(Folder(path))
     edges = pairwise([0, *cuts, checkpoint.spec.layers])
-    return [Shard(backend_for(precision, threads), checkpoint, range(*edge), kv_tokens=1024) for edge in edges]
+    return [Shard(backend_for(precision, threads), checkpoint, range(*edge), 1024, slots) for edge in edges]
 
 
 def run(shards, *segments):
@@ -29,7 +29,7 @@ def run(shards, *segments):
     return shards[0].logits(step)
 
 
-def logits_in_chunks(shards, tokens, sizes):
+def logits_in_chunks(shards, tokens, sizes, **segment):
     """Every position's logits."""
     edges = pairwise(np.cumsum([0, *sizes]).tolist())
-    return np.concatenate([run(shards, Segment(0, a, tuple(tokens[a:b]), PAGES, b - a)) for a, b in edges])
+    return np.concatenate([run(shards, Segment(0, a, tuple(tokens[a:b]), PAGES, b - a, **segment)) for a, b in edges])

@@ -4,7 +4,7 @@ For each page and KV head the cache holds the keys as [dimension, token] and the
 Both are dense strips, so scores and weighted sums are the same block product that multiplies weights.
 """
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -14,60 +14,69 @@ from numpy.typing import NDArray
 
 from inference.backends.cpu.blocks import strip_width
 from inference.backends.cpu.jobs import Jobs, aligned_bytes
+from inference.backends.cpu.layout import (
+    FIRST_PAGE,
+    FIRST_ROW,
+    PAGES,
+    ROWS,
+    SCORE_STRIDE,
+    SCORES,
+    SLOT,
+    START,
+    Layout,
+    segment_at,
+)
 from inference.backends.cpu.native import block_for, call_block
-from inference.backends.cpu.scalars import exp, f32, floats_at, greater, int64s_at, to_f16, uint16s_at
+from inference.backends.cpu.scalars import (
+    as_argument,
+    exp,
+    f32,
+    float_of,
+    floats_at,
+    greater,
+    int64s_at,
+    to_f16,
+    uint16s_at,
+)
 from inference.backends.cpu.target import ISA, helper, task
-from inference.forms import Kind
+from inference.forms import F16
 from inference.rope import Floats
-from inference.spec import GROUP, round_up
-from inference.step import PAGE_TOKENS, STEP_TOKENS, Segment
+from inference.spec import GROUP, Attention, round_up
+from inference.step import PAGE_TOKENS
 
-_WIDTH, _ROWS = strip_width(ISA, Kind.F16), ISA.dense_rows
-_TASK_QUERIES = 16  # they share each page while it is in the L1 cache
-_SEGMENTS, _PAGES, _SCORES, _SCORE_STRIDE = range(4)  # the fields of a layout's header
+_WIDTH, _BLOCK_ROWS = strip_width(ISA, F16), ISA.dense_rows
 
 
 @dataclass(frozen=True)
 class Cache:
-    pages: NDArray[np.uint8]  # [page, KV head, bytes]
+    slots: NDArray[np.uint8]  # [slot, page, KV head, bytes]; a pool of pages is one slot
     head_dim: int
+    is_ring: bool
 
     @classmethod
-    def empty(cls, pages: int, kv_heads: int, head_dim: int) -> "Cache":
-        size = 2 * PAGE_TOKENS * (head_dim + round_up(head_dim, GROUP))
-        return cls(aligned_bytes(pages * kv_heads * size, zeros=True).reshape(pages, kv_heads, size), head_dim)
+    def empty(cls, attention: Attention, pages: int, slots: int) -> "Cache":
+        dim = attention.head_dim
+        shape = (slots or 1, pages, attention.kv_heads, 2 * PAGE_TOKENS * (dim + round_up(dim, GROUP)))
+        return cls(aligned_bytes(math.prod(shape), zeros=True).reshape(shape), dim, bool(slots))
+
+    def arguments(self, layout: Layout) -> tuple[int | NDArray[Any], ...]:
+        _, pages, kv_heads, _ = self.slots.shape
+        return self.slots, layout.header, kv_heads, self.head_dim, round_up(self.head_dim, GROUP), pages * self.is_ring
 
 
-class Layout:
-    """The current step's segments. Tasks reach them through a header that stays in place, so a tape serves any step."""
-
-    def __init__(self, threads: int) -> None:
-        self.header, self.lengths = np.zeros(4, np.int64), tuple[int, ...]()
-        self.queries = max(1, min(_TASK_QUERIES, 2 * STEP_TOKENS // threads))  # the footprint allows that many scores
-        self._threads = threads
-
-    def set(self, segments: Sequence[Segment]) -> None:
-        table, pages, row = [], list[int](), 0
-        for segment in segments:  # its first row, first position, rows, and first entry in `pages`
-            table.append((row, segment.start, len(segment.tokens), len(pages)))
-            row += len(segment.tokens)
-            pages += segment.pages
-        # An odd number of cache lines, so that the rows of a block do not compete for one set of the cache.
-        stride = 4 * round_up(max(segment.end for segment in segments), PAGE_TOKENS) + 64
-        scores = aligned_bytes(self._threads * self.queries * stride)
-        self._arrays = (np.array(table, np.int64), np.array(pages, np.int64), scores)
-        self.header[:] = *(array.ctypes.data for array in self._arrays), stride
-        self.lengths = tuple(len(segment.tokens) for segment in segments)
+def write(jobs: Jobs, k: Floats, v: Floats, cache: Cache, layout: Layout) -> None:
+    jobs.run(
+        _write, cache.slots.shape[2], *cache.arguments(layout), len(layout.lengths), k, k.strides[0], v, v.strides[0]
+    )
 
 
-def attend(jobs: Jobs, q: Floats, k: Floats, v: Floats, cache: Cache, layout: Layout) -> Floats:
-    kv_heads, group, padded = cache.pages.shape[1], q.shape[1] // k.shape[1], round_up(cache.head_dim, GROUP)
-    shared = (cache.pages, layout.header, kv_heads, cache.head_dim, padded)
-    jobs.run(_write, kv_heads, *shared, len(layout.lengths), k, k.strides[0], v, v.strides[0])
+def attend(jobs: Jobs, q: Floats, cache: Cache, spec: Attention, sinks: Floats | None, layout: Layout) -> Floats:
+    group = spec.heads // spec.kv_heads
     work, y = _work(layout.lengths, group, layout.queries), jobs.empty(np.float32, *q.shape)
-    scratch = jobs.empty(np.float32, jobs.threads, layout.queries, 2 * padded)
-    operands = (work, q, q.strides[0], y, group, scratch, layout.queries, block_for(Kind.F16))
-    jobs.run(_attend, len(work) * kv_heads, *shared, *operands)
+    scratch = jobs.empty(np.float32, jobs.threads, layout.queries, 2 * round_up(cache.head_dim, GROUP))
+    operands = (work, q, q.strides[0], y, group, scratch, layout.queries, block_for(F16))
+    how = (as_argument(spec.scale), spec.window or 2**40, 0 if sinks is None else sinks)
+    jobs.run(_attend, len(work) * spec.kv_heads, *cache.arguments(layout), *operands, *how)
     return y
 
 
@@ -79,27 +88,26 @@ def _work(lengths: tuple[int, ...], group: int, most: int) -> NDArray[np.int64]:
 
 
 @helper
-def _page_at(arguments: Any, entry: int, head: int) -> Any:
-    page = int64s_at(int64s_at(arguments[1])[_PAGES])[entry]
+def _page_at(arguments: Any, segment: Any, number: int, head: int) -> Any:
+    ring = arguments[5]
+    if ring:
+        page = segment[SLOT] * ring + number % ring
+    else:
+        page = int64s_at(int64s_at(arguments[1])[PAGES])[segment[FIRST_PAGE] + number]
     return arguments[0] + (page * arguments[2] + head) * 2 * PAGE_TOKENS * (arguments[3] + arguments[4])
-
-
-@helper
-def _segment(arguments: Any, number: int) -> Any:
-    return int64s_at(int64s_at(arguments[1])[_SEGMENTS] + 32 * number)
 
 
 @task
 def _write(arguments: Any, head: int, thread: int) -> None:
     dim, padded = arguments[3], arguments[4]
-    k, k_stride, v, v_stride = arguments[6], arguments[7], arguments[8], arguments[9]
-    for number in range(arguments[5]):
-        segment = _segment(arguments, number)
-        for offset in range(segment[2]):
-            row, (page, slot) = segment[0] + offset, divmod(segment[1] + offset, PAGE_TOKENS)
+    k, k_stride, v, v_stride = arguments[7], arguments[8], arguments[9], arguments[10]
+    for number in range(arguments[6]):
+        segment = segment_at(arguments[1], number)
+        for offset in range(segment[ROWS]):
+            row, (page, place) = segment[FIRST_ROW] + offset, divmod(segment[START] + offset, PAGE_TOKENS)
             key, value = floats_at(k + row * k_stride + 4 * head * dim), floats_at(v + row * v_stride + 4 * head * dim)
-            target = _page_at(arguments, segment[3] + page, head)
-            keys, values = uint16s_at(target + 2 * slot), uint16s_at(target + 2 * (dim * PAGE_TOKENS + slot * padded))
+            target = _page_at(arguments, segment, page, head)
+            keys, values = uint16s_at(target + 2 * place), uint16s_at(target + 2 * (dim * PAGE_TOKENS + place * padded))
             for index in range(dim):  # the keys pass through the values' place, where their conversion vectorises
                 values[index] = to_f16(key[index])
             for index in range(dim):
@@ -109,35 +117,35 @@ def _write(arguments: Any, head: int, thread: int) -> None:
 
 
 @helper
-def _softmax(scores: Any, visible: int, length: int) -> None:
-    peak, total = scores[0], f32(0)
+def _softmax(scores: Any, visible: int, sink: Any) -> None:
+    peak, total = sink, f32(0)
     for index in range(visible):
         peak = greater(peak, scores[index])
     for index in range(visible):
         scores[index] = exp(scores[index] - peak)
         total += scores[index]
-    inverse = f32(1) / total
+    inverse = f32(1) / (total + exp(sink - peak))
     for index in range(visible):
         scores[index] *= inverse
-    for index in range(visible, length):
-        scores[index] = 0
 
 
 @task
 def _attend(arguments: Any, index: int, thread: int) -> None:
     """A few queries of one segment on one KV head."""
     header, kv_heads, dim, padded = int64s_at(arguments[1]), arguments[2], arguments[3], arguments[4]
-    q, q_stride, y, group, block = arguments[6], arguments[7], arguments[8], arguments[9], arguments[12]
-    work, head = int64s_at(arguments[5] + 24 * (index // kv_heads)), index % kv_heads
-    segment, first, count = _segment(arguments, work[0]), work[1], work[2]
-    first_row, start, first_page = segment[0], segment[1], segment[3]
+    q, q_stride, y, group, block = arguments[7], arguments[8], arguments[9], arguments[10], arguments[13]
+    scale, window, sinks = float_of(arguments[14]), arguments[15], arguments[16]
+    work, head = int64s_at(arguments[6] + 24 * (index // kv_heads)), index % kv_heads
+    segment, first, count = segment_at(arguments[1], work[0]), work[1], work[2]
+    first_row, start = segment[FIRST_ROW], segment[START]
+    # Between them, these queries see positions from `oldest`, which starts a page, up to `length`.
+    oldest = max(start + first // group + 1 - window, 0) // PAGE_TOKENS * PAGE_TOKENS
     length = start + (first + count - 1) // group + 1
-    last_page = first_page + (length - 1) // PAGE_TOKENS
-    pair, wide = 8 * padded, header[_SCORE_STRIDE]  # a row of scratch holds a query and its result
-    queries, scores = arguments[10] + thread * arguments[11] * pair, header[_SCORES] + thread * arguments[11] * wide
+    last_page = (length - 1) // PAGE_TOKENS
+    pair, wide = 8 * padded, header[SCORE_STRIDE]  # a row of scratch holds a query and its result
+    queries, scores = arguments[11] + thread * arguments[12] * pair, header[SCORES] + thread * arguments[12] * wide
     results = queries + 4 * padded
 
-    scale = f32(1) / np.sqrt(f32(dim))
     for n in range(count):
         token, member = divmod(first + n, group)
         source = floats_at(q + (first_row + token) * q_stride + 4 * (head * group + member) * dim)
@@ -145,26 +153,34 @@ def _attend(arguments: Any, index: int, thread: int) -> None:
             floats_at(queries + n * pair)[d] = source[d] * scale
 
     # Pages lie anywhere, so each block is told how far off the next one is, to fetch it meanwhile.
-    for position in range(0, length, _WIDTH):
-        entry = first_page + position // PAGE_TOKENS
-        page = _page_at(arguments, entry, head)
-        keys, ahead = page + 2 * (position % PAGE_TOKENS), _page_at(arguments, min(entry + 1, last_page), head) - page
-        for n in range(0, count, _ROWS):
-            rows, out = min(_ROWS, count - n), scores + n * wide + 4 * position
+    for position in range(oldest, length, _WIDTH):
+        page = _page_at(arguments, segment, position // PAGE_TOKENS, head)
+        ahead = _page_at(arguments, segment, min(position // PAGE_TOKENS + 1, last_page), head) - page
+        keys = page + 2 * (position % PAGE_TOKENS)
+        for n in range(0, count, _BLOCK_ROWS):
+            rows, out = min(_BLOCK_ROWS, count - n), scores + n * wide + 4 * position
             call_block(block, keys, 2 * PAGE_TOKENS, dim, queries + n * pair, pair, out, wide, rows, 0, ahead)
 
     for n in range(count):
-        _softmax(floats_at(scores + n * wide), start + (first + n) // group + 1, length)
+        token, member = divmod(first + n, group)
+        end, row = start + token + 1, floats_at(scores + n * wide)
+        seen = max(end - window, 0)
+        sink = floats_at(sinks)[head * group + member] if sinks else f32(-1e30)
+        _softmax(floats_at(scores + n * wide + 4 * seen), end - seen, sink)
+        for position in range(oldest, seen):
+            row[position] = 0
+        for position in range(end, length):
+            row[position] = 0
 
-    for position in range(0, length, PAGE_TOKENS):
-        entry, tokens = first_page + position // PAGE_TOKENS, min(PAGE_TOKENS, length - position)
-        page = _page_at(arguments, entry, head)
-        values, ahead = page + 2 * dim * PAGE_TOKENS, _page_at(arguments, min(entry + 1, last_page), head) - page
-        for n in range(0, count, _ROWS):
-            rows, weights = min(_ROWS, count - n), scores + n * wide + 4 * position
+    for position in range(oldest, length, PAGE_TOKENS):
+        page = _page_at(arguments, segment, position // PAGE_TOKENS, head)
+        ahead = _page_at(arguments, segment, min(position // PAGE_TOKENS + 1, last_page), head) - page
+        values, tokens, adding = page + 2 * dim * PAGE_TOKENS, min(PAGE_TOKENS, length - position), position - oldest
+        for n in range(0, count, _BLOCK_ROWS):
+            rows, weights = min(_BLOCK_ROWS, count - n), scores + n * wide + 4 * position
             for d in range(0, padded, _WIDTH):
                 out = results + n * pair + 4 * d
-                call_block(block, values + 2 * d, 2 * padded, tokens, weights, wide, out, pair, rows, position, ahead)
+                call_block(block, values + 2 * d, 2 * padded, tokens, weights, wide, out, pair, rows, adding, ahead)
 
     for n in range(count):
         token, member = divmod(first + n, group)

@@ -4,15 +4,17 @@ A strip is a few outputs of a matrix, stored so that each vector lane owns one o
 
 - A dense strip has two vectors of outputs, stored input by input.
 - An FP8 strip is a dense strip of e4m3 bytes, with a float32 scale for each output after every run of inputs.
-- An integer strip has one vector of outputs, in one tile for each GROUP inputs. A tile is vectors in which a lane holds
-  four consecutive inputs as unsigned bytes, then a float16 scale a lane. At four bits a byte also holds, in its
-  high half, the input 16 places on. A weight is (value - 2^(bits - 1)) × scale.
-- A tile with zero points has float16 or float32 scales, then a byte a lane. A weight is (value - that byte) × scale.
-- Input to an integer strip comes in groups of INPUT_GROUP_BYTES: GROUP signed bytes, their float32 scale, and minus
-  their sum times the weights' offset (one, if they have zero points). A block's rows take turns, group by group.
+- An integer strip has one vector of outputs, in tiles. A tile has the codes of each of its GROUPs of inputs, and then a
+  vector for each of its kind's fields. A GROUP is eight vectors in which a lane holds four consecutive codes as bytes,
+  folded into one vector for each bit: see `planes`.
+- Input to an integer strip comes in groups of `input_bytes`: GROUP signed bytes, their float32 scale, and a term for
+  what the codes leave out. That is minus their sum times the kind's centre (one, if it has zero points), for each half
+  if the halves have scales of their own; or with offsets their sum as a float. A block's rows take turns by group.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, chain
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -38,12 +40,10 @@ from inference.backends.cpu.emit import (
     vector,
 )
 from inference.backends.cpu.isa import Isa
-from inference.forms import Form, Kind
+from inference.forms import FP8, SCALE_BYTES, Form, Kind
 from inference.spec import GROUP
 
-INPUT_GROUP_BYTES = GROUP + 8
 FP8_SHRINK = 256  # an e4m3 value's fields, read as a float16, give the value divided by this
-WEIGHT_OFFSETS = {Kind.Q4: 8, Kind.Q8: 128}
 # block(weights, their stride, turns, x, its stride, y, its stride, rows, whether to add to y, prefetch distance),
 # with addresses and strides in bytes. A turn is a tile of an integer strip, or one input of any other.
 BLOCK_TYPE = ir.FunctionType(ir.VoidType(), [I64] * 10)
@@ -59,6 +59,26 @@ def strip_width(isa: Isa, kind: Kind) -> int:
     return isa.lanes if kind.is_integer else 2 * isa.lanes
 
 
+def input_bytes(kind: Kind) -> int:
+    return GROUP + (12 if kind.sub == GROUP // 2 else 8)
+
+
+def planes(bits: int) -> Iterator[tuple[int, int, int, int, int]]:
+    """Where the bits of a GROUP's codes lie. Each is: which of the eight vectors, from which bit, how many bits, in
+    which stored vector, from which bit. A code is cut into parts of 8, 4, 2 and 1 bits, each packed by itself.
+    """
+    done = 0
+    for width in (width for width in (8, 4, 2, 1) if bits & width):
+        yield from ((index, done, width, done + index % width, index // width * width) for index in range(8))
+        done += width
+
+
+def field_places(kind: Kind) -> dict[str, int]:
+    """In an integer tile, in bytes for each lane."""
+    sizes = (count * SCALE_BYTES[element] for count, element in kind.fields.values())
+    return dict(zip(kind.fields, accumulate(sizes, initial=kind.span * 4 * kind.bits), strict=False))
+
+
 def write_block(isa: Isa, kind: Kind, row_counts: Sequence[int]) -> ir.Module:
     """One loop for each number of rows, so that the sums stay in registers and weights are unpacked once."""
     function = ir.Function(ir.Module(), BLOCK_TYPE, "block")
@@ -70,9 +90,13 @@ def write_block(isa: Isa, kind: Kind, row_counts: Sequence[int]) -> ir.Module:
     return function.module
 
 
+def _largest(kind: Kind) -> int:
+    return max(kind.table, default=(1 << kind.bits) - 1)
+
+
 class _Writer:
     def __init__(self, builder: ir.IRBuilder, isa: Isa, kind: Kind) -> None:
-        self.builder, self._isa, self._kind, self._form = builder, isa, kind, Form(kind, 1)
+        self.builder, self._isa, self._kind, self._form = builder, isa, kind, Form(kind, 1, kind.span * GROUP)
         self._lanes = isa.lanes
 
     def loop(self, rows: int, *arguments: Value) -> None:
@@ -88,21 +112,18 @@ class _Writer:
                     before = self._load(advance(builder, y, row, y_stride), at, F32)
                     builder.store(builder.fadd(builder.load(total), before), total)
 
-        if self._kind is not Kind.FP8:
+        if self._kind != FP8:
             add_y()
         with cgutils.for_range(builder, turns) as turn:
             here = advance(builder, weights, turn.index, weight_stride)
-            turn_bytes = self._lanes * (self._form.tile_bytes if self._kind.is_integer else self._form.bits // 4)
-            for line in range(0, turn_bytes, 64):
-                prefetch(builder, advance(builder, here, ahead), line)
-            before = [[builder.load(total) for total in row] for row in sums]
             if self._kind.is_integer:
-                after = self._integer_turn(here, advance(builder, x, turn.index, rows * INPUT_GROUP_BYTES), before)
+                self._integer_turn(
+                    here, advance(builder, x, turn.index, rows * self._kind.span * input_bytes(self._kind)), sums, ahead
+                )
             else:
-                after = self._dense_turn(here, advance(builder, x, turn.index, 4), x_stride, before)
-            for value, (total, _, _) in zip((value for row in after for value in row), places, strict=True):
-                builder.store(value, total)
-        if self._kind is Kind.FP8:
+                self._prefetch(advance(builder, here, ahead), self._lanes * self._form.bits // 4)
+                self._update(sums, partial(self._dense_turn, here, advance(builder, x, turn.index, 4), x_stride))
+        if self._kind == FP8:
             scales = advance(builder, weights, turns, weight_stride)
             for total, _, at in places:
                 builder.store(builder.fmul(builder.load(total), self._load(scales, at, F32)), total)
@@ -110,51 +131,107 @@ class _Writer:
         for total, row, at in places:
             store(builder, advance(builder, y, row, y_stride), at, builder.load(total))
 
-    def _integer_turn(self, tile: Value, groups: Value, sums: _Sums) -> _Sums:
-        builder, bits, lanes = self.builder, self._form.bits, self._lanes
-        weights = [self._load(tile, 4 * lanes * index, I32) for index in range(bits)]
-        if bits == 4:
-            low, high = zip(*(dots.nibbles(builder, packed) for packed in weights), strict=True)
-            weights = [*low, *high]
-        wide = self._kind in (Kind.INT4_WIDE, Kind.INT8_WIDE)
-        scales = self._floats(tile, 4 * lanes * bits, Kind.F32 if wide else Kind.F16)
-        # The input's last term times this cancels the offset, in whole numbers and so exactly.
-        shift = dots.shift(self._isa, bits)
-        if self._kind in WEIGHT_OFFSETS:
-            factor = splat(I32, 1 - shift // WEIGHT_OFFSETS[self._kind], lanes)
-        else:
-            zeros = builder.zext(self._load(tile, (self._form.tile_bytes - 1) * lanes, I8), vector(I32, lanes))
+    def _prefetch(self, base: Value, size: int) -> None:
+        for line in range(0, size, 64):
+            prefetch(self.builder, base, line)
+
+    def _update(self, sums: _Sums, change: Callable[[_Sums], _Sums]) -> None:
+        after = change([[self.builder.load(total) for total in row] for row in sums])
+        for value, total in zip(chain(*after), chain(*sums), strict=True):
+            self.builder.store(value, total)
+
+    def _integer_turn(self, tile: Value, inputs: Value, sums: _Sums, ahead: Value) -> None:
+        builder, kind, lanes = self.builder, self._kind, self._lanes
+        at = {name: lanes * place for name, place in field_places(kind).items()}
+        fields = {name: self._floats(tile, at[name], kind.scale) for name in ("scales", "offsets") if name in at}
+        # The input's term times this cancels the centre or the zero point, in whole numbers and so exactly.
+        shift = dots.shift(self._isa, _largest(kind))
+        factor = splat(I32, 1 - shift // (kind.centre or 1), lanes)
+        if kind.zeros:
+            zeros = builder.zext(self._load(tile, at["zeros"], I8), vector(I32, lanes))
             factor = builder.sub(zeros, like(zeros, shift))
-        results = []
+
+        def group(index: Value | int) -> None:
+            def sub(name: str, count: int, value: Value) -> list[Value]:
+                if name not in at:
+                    return [value]
+                place = advance(builder, tile, index, count * lanes)
+                return [builder.fmul(value, self._floats(place, at[name] + n * lanes, "i8")) for n in range(count)]
+
+            share = -(-lanes * self._form.tile_bytes // kind.span)
+            self._prefetch(advance(builder, advance(builder, tile, ahead), index, share), share)
+            codes = self._codes(advance(builder, tile, index, 4 * lanes * kind.bits))
+            scales = sub("sub_scales", GROUP // (kind.sub or GROUP), fields["scales"])
+            offset = sub("sub_offsets", 1, fields["offsets"])[0] if kind.offsets else None
+            if offset and shift:
+                offset = multiply_add(builder, scales[0], like(offset, shift), offset)
+            x = advance(builder, inputs, index, len(sums) * input_bytes(kind))
+            self._update(sums, partial(self._integer_group, codes, scales, offset, factor, x))
+
+        if kind.span == 1:
+            group(0)
+        else:  # not unrolled: 16 rows of eight groups would outgrow the instruction cache
+            with cgutils.for_range(builder, I64(kind.span)) as loop:
+                group(loop.index)
+
+    def _codes(self, base: Value) -> list[Value]:
+        builder, kind = self.builder, self._kind
+        stored = [self._load(base, 4 * self._lanes * index, I32) for index in range(kind.bits)]
+        codes = [splat(I32, 0, self._lanes)] * 8
+        for index, low, width, source, place in planes(kind.bits):
+            moved = (builder.lshr if place >= low else builder.shl)(stored[source], like(codes[0], abs(place - low)))
+            codes[index] = builder.or_(
+                codes[index], builder.and_(moved, like(moved, (2**width - 1 << low) * 0x01010101))
+            )
+        return [dots.look_up(builder, self._isa, kind.table, code) for code in codes] if kind.table else codes
+
+    def _integer_group(
+        self, codes: list[Value], scales: list[Value], offset: Value | None, factor: Value, x: Value, sums: _Sums
+    ) -> _Sums:
+        builder, dot, size, results = self.builder, dots.dot_for(self._isa), 8 // len(scales), []
         for row, (total,) in enumerate(sums):
-            group = advance(builder, groups, row, INPUT_GROUP_BYTES)
-            inputs = [self._broadcast(group, offset, I32) for offset in range(0, GROUP, 4)]
-            start = builder.mul(self._broadcast(group, GROUP + 4, I32), factor)
-            product = builder.sitofp(dots.dot_for(self._isa)(builder, start, weights, inputs, bits), total.type)
+            group = advance(builder, x, row, input_bytes(self._kind))
+            inputs = [self._broadcast(group, place, I32) for place in range(0, GROUP, 4)]
+            for half, scale in enumerate(scales):
+                start = (
+                    like(factor, 0)
+                    if offset
+                    else builder.mul(self._broadcast(group, GROUP + 4 + 4 * half, I32), factor)
+                )
+                part = slice(half * size, (half + 1) * size)
+                product = builder.sitofp(
+                    dot(builder, start, codes[part], inputs[part], _largest(self._kind)), total.type
+                )
+                total = multiply_add(builder, product, builder.fmul(scale, self._broadcast(group, GROUP, F32)), total)
             results.append(
-                [multiply_add(builder, product, builder.fmul(scales, self._broadcast(group, GROUP, F32)), total)]
+                [multiply_add(builder, offset, self._broadcast(group, GROUP + 4, F32), total) if offset else total]
             )
         return results
 
     def _dense_turn(self, column: Value, x: Value, x_stride: Value, sums: _Sums) -> _Sums:
         builder = self.builder
-        weights = [self._floats(column, at, self._kind) for at in (0, self._form.bits // 8 * self._lanes)]
+        weights = [self._floats(column, at, self._kind.element) for at in (0, self._form.bits // 8 * self._lanes)]
         values = (self._broadcast(advance(builder, x, row, x_stride), 0, F32) for row in range(len(sums)))
         return [
             [multiply_add(builder, weight, value, total) for weight, total in zip(weights, totals, strict=True)]
             for value, totals in zip(values, sums, strict=True)
         ]
 
-    def _floats(self, base: Value, offset: int, kind: Kind) -> Value:
+    def _floats(self, base: Value, offset: int, kind: str) -> Value:
         builder, words, floats = self.builder, vector(I32, self._lanes), vector(F32, self._lanes)
-        if kind is Kind.F32:
+        if kind == "f32":
             return self._load(base, offset, F32)
-        if kind is Kind.FP8:
+        if kind == "i8":
+            return builder.sitofp(builder.sext(self._load(base, offset, I8), words), floats)
+        if kind == "e8m0":
+            exponents = builder.zext(self._load(base, offset, I8), words)
+            return builder.bitcast(builder.shl(exponents, like(exponents, 23)), floats)
+        if kind == "fp8":
             bits = builder.sext(self._load(base, offset, I8), vector(I16, self._lanes))
             bits = builder.and_(builder.shl(bits, like(bits, 7)), like(bits, 0xBF80))
         else:
             bits = self._load(base, offset, I16)
-        if kind is Kind.BF16:
+        if kind == "bf16":
             return builder.bitcast(builder.shl(builder.zext(bits, words), splat(I32, 16, self._lanes)), floats)
         if self._isa.features:
             return builder.fpext(builder.bitcast(bits, vector(ir.HalfType(), self._lanes)), floats)

@@ -1,47 +1,54 @@
-"""The integer dot product, which is all that differs between instruction sets.
+"""The integer dot product and a table look-up, which are all that differs between instruction sets.
 
 In each vector of 32-bit lanes, a lane holds four bytes: unsigned weights, or signed inputs. A dot product adds each
 lane's exact sum of weights times inputs to `start`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from llvmlite import ir
 
 from inference.backends.cpu.emit import I8, I16, I32, Builder, Value, call, like, pick, splat, vector
 from inference.backends.cpu.isa import Isa
 
-Dot = Callable[[Builder, Value, list[Value], list[Value], int], Value]  # builder, start, weights, inputs, bits
+Dot = Callable[
+    [Builder, Value, list[Value], list[Value], int], Value
+]  # builder, start, weights, inputs, the largest weight
 
 
-def nibbles(builder: Builder, packed: Value) -> list[Value]:
+def _nibbles(builder: Builder, packed: Value) -> list[Value]:
     words = builder.bitcast(packed, vector(I16, 2 * packed.type.count))
     halves = (words, builder.lshr(words, like(words, 4)))
     return [builder.bitcast(builder.and_(half, like(words, 0x0F0F)), packed.type) for half in halves]
 
 
-def _vnni(builder: Builder, start: Value, weights: list[Value], inputs: list[Value], bits: int) -> Value:
+def _vnni(builder: Builder, start: Value, weights: list[Value], inputs: list[Value], largest: int) -> Value:
     for pair in zip(weights, inputs, strict=True):
         start = call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * start.type.count}", start.type, start, *pair)
     return start
 
 
-def _avx2(builder: Builder, start: Value, weights: list[Value], inputs: list[Value], bits: int) -> Value:
-    def widened(values: list[Value], factor: int) -> Value:
-        total = splat(I16, 0, 16)  # at most 16 × 15 × 127, which fits
-        for pair in zip(values, inputs, strict=True):
+def _avx2(builder: Builder, start: Value, weights: list[Value], inputs: list[Value], largest: int) -> Value:
+    def widened(values: Sequence[Value], part: slice, factor: int) -> Value:
+        total = splat(I16, 0, 16)
+        for pair in zip(values[part], inputs[part], strict=True):
             operands = (builder.bitcast(side, vector(I8, 32)) for side in pair)
             total = builder.add(total, call(builder, "llvm.x86.avx2.pmadd.ub.sw", total.type, *operands))
         return call(builder, "llvm.x86.avx2.pmadd.wd", start.type, total, like(total, factor))
 
-    if bits == 4:
-        return builder.add(start, widened(weights, 1))
+    if largest <= 127:
+        fitting = 32767 // (2 * largest * 127)  # the vectors whose products a 16-bit sum holds
+        for first in range(0, len(weights), fitting):
+            start = builder.add(start, widened(weights, slice(first, first + fitting), 1))
+        return start
     # Whole bytes would saturate the 16-bit products, so each half goes by itself.
-    low, high = zip(*(nibbles(builder, packed) for packed in weights), strict=True)
-    return builder.add(builder.add(start, widened(list(low), 1)), widened(list(high), 16))
+    low, high = zip(*(_nibbles(builder, packed) for packed in weights), strict=True)
+    return builder.add(builder.add(start, widened(low, slice(None), 1)), widened(high, slice(None), 16))
 
 
-def _sdot(builder: Builder, start: Value, weights: list[Value], inputs: list[Value], bits: int) -> Value:
+def _sdot(builder: Builder, start: Value, weights: list[Value], inputs: list[Value], largest: int) -> Value:
     """The instruction takes both sides as signed, so whole bytes count as 128 less. See `shift`."""
-    if bits == 8:
+    if largest > 127:
         weights = [builder.xor(weight, like(weight, 0x80808080)) for weight in weights]
     halves = []
     for lanes in (range(4), range(4, 8)):
@@ -53,7 +60,7 @@ def _sdot(builder: Builder, start: Value, weights: list[Value], inputs: list[Val
     return pick(builder, range(8), *halves)
 
 
-def _portable(builder: Builder, start: Value, weights: list[Value], inputs: list[Value], bits: int) -> Value:
+def _portable(builder: Builder, start: Value, weights: list[Value], inputs: list[Value], largest: int) -> Value:
     def add_neighbours(values: Value) -> Value:
         return builder.add(*(pick(builder, range(first, values.type.count, 2), values) for first in (0, 1)))
 
@@ -66,10 +73,31 @@ def _portable(builder: Builder, start: Value, weights: list[Value], inputs: list
     return builder.add(start, add_neighbours(total))
 
 
+def look_up(builder: Builder, isa: Isa, table: Sequence[int], codes: Value) -> Value:
+    """Each byte, which is under 16, becomes that entry of the table."""
+    count = 4 * codes.type.count
+    indexes = builder.bitcast(codes, vector(I8, count))
+    if "avx2" in isa.features:
+        name = "llvm.x86.avx512.pshuf.b.512" if count == 64 else "llvm.x86.avx2.pshuf.b"
+        found = call(builder, name, indexes.type, ir.Constant(indexes.type, [*table] * (count // 16)), indexes)
+    elif isa.name == "sdot":
+        entries = ir.Constant(vector(I8, 16), list(table))
+        halves = (pick(builder, range(first, first + 16), indexes) for first in (0, 16))
+        looked = (call(builder, "llvm.aarch64.neon.tbl1.v16i8", entries.type, entries, half) for half in halves)
+        found = pick(builder, range(32), *looked)
+    else:
+        found = like(indexes, 0)
+        for index, entry in enumerate(table):
+            found = builder.select(
+                builder.icmp_unsigned("==", indexes, like(indexes, index)), like(indexes, entry), found
+            )
+    return builder.bitcast(found, codes.type)
+
+
 def dot_for(isa: Isa) -> Dot:
     return {"avx512vnni": _vnni, "avxvnni": _vnni, "avx2": _avx2, "sdot": _sdot}.get(isa.name, _portable)
 
 
-def shift(isa: Isa, bits: int) -> int:
+def shift(isa: Isa, largest: int) -> int:
     """What the dot product takes off every weight."""
-    return 128 if isa.name == "sdot" and bits == 8 else 0
+    return 128 if isa.name == "sdot" and largest > 127 else 0

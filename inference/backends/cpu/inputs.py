@@ -7,26 +7,36 @@ from numba import types
 from numpy.typing import NDArray
 
 from inference.backends.cpu import emit
-from inference.backends.cpu.blocks import INPUT_GROUP_BYTES
+from inference.backends.cpu.blocks import input_bytes
 from inference.backends.cpu.emit import F32, I8, I32, Builder, Value, like, vector
 from inference.backends.cpu.jobs import Jobs
+from inference.backends.cpu.scalars import int32s_at
 from inference.backends.cpu.target import task
+from inference.forms import Kind
 from inference.rope import Floats
 from inference.spec import GROUP
 
 _TASK_GROUPS = 256  # at least, of all rows together
 
 
-def round_inputs(jobs: Jobs, x: Floats, weight_offset: int, rows_per_block: int) -> NDArray[np.uint8]:
-    """Tasks share the columns, not the rows: neighbouring rows go to one cache line."""
+_SUM, _FLOAT_SUM, _HALF_SUMS = range(3)
+
+
+def round_inputs(jobs: Jobs, x: Floats, kind: Kind, blocks: NDArray[np.int32]) -> NDArray[np.uint8]:
+    """`blocks` has each row's block: its first row and its number of rows.
+
+    Tasks share the columns, not the rows: neighbouring rows go to one cache line.
+    """
     rows, groups = len(x), x.shape[1] // GROUP
-    y, per_task = jobs.empty(np.uint8, rows, groups * INPUT_GROUP_BYTES), max(8, _TASK_GROUPS // rows)
-    jobs.run(_round, -(-groups // per_task), x, x.strides[0], y, groups, weight_offset, rows, rows_per_block, per_task)
+    y, per_task = jobs.empty(np.uint8, rows, groups * input_bytes(kind)), max(8, _TASK_GROUPS // rows)
+    term = _FLOAT_SUM if kind.offsets else _HALF_SUMS if kind.sub == GROUP // 2 else _SUM
+    style = (kind.centre or 1, term, input_bytes(kind))
+    jobs.run(_round, -(-groups // per_task), x, x.strides[0], y, groups, rows, blocks, per_task, *style)
     return y
 
 
-@emit.operation(types.void(types.int64, types.int64, types.int32))
-def _round_group(builder: Builder, source: Value, target: Value, weight_offset: Value) -> None:
+@emit.operation(types.void(types.int64, types.int64, types.int32, types.int32))
+def _round_group(builder: Builder, source: Value, target: Value, centre: Value, term: Value) -> None:
     values, target = (
         emit.load(builder, emit.pointer(builder, source), 0, vector(F32, GROUP)),
         emit.pointer(builder, target),
@@ -38,19 +48,31 @@ def _round_group(builder: Builder, source: Value, target: Value, weight_offset: 
     )
     peak = builder.fadd(builder.bitcast(greatest, F32), F32(1e-30))
     steps = emit.nearest(builder, builder.fmul(values, emit.spread(builder, builder.fdiv(F32(127), peak), GROUP)))
-    total = emit.call(builder, f"llvm.vector.reduce.add.v{GROUP}i32", I32, steps)
+    scale, halves = builder.fmul(peak, F32(1 / 127)), (emit.pick(builder, range(i, i + 16), steps) for i in (0, 16))
+    low, high = (emit.call(builder, "llvm.vector.reduce.add.v16i32", I32, half) for half in halves)
+    total = builder.add(low, high)
     emit.store(builder, target, 0, builder.trunc(steps, vector(I8, GROUP)))
-    emit.store(builder, target, GROUP, builder.fmul(peak, F32(1 / 127)))
-    emit.store(builder, target, GROUP + 4, builder.neg(builder.mul(weight_offset, total)))
+    emit.store(builder, target, GROUP, scale)
+    as_float = builder.bitcast(builder.fmul(builder.sitofp(total, F32), scale), I32)
+    is_float = builder.icmp_signed("==", term, I32(_FLOAT_SUM))
+    emit.store(builder, target, GROUP + 4, builder.select(is_float, as_float, builder.neg(builder.mul(centre, total))))
+    with builder.if_then(builder.icmp_signed("==", term, I32(_HALF_SUMS))):
+        for place, half in ((GROUP + 4, low), (GROUP + 8, high)):
+            emit.store(builder, target, place, builder.neg(builder.mul(centre, half)))
 
 
 @task
 def _round(arguments: Any, index: int, thread: int) -> None:
-    x, x_stride, y, groups, weight_offset = arguments[0], arguments[1], arguments[2], arguments[3], arguments[4]
-    rows, rows_per_block, per_task = arguments[5], arguments[6], arguments[7]
+    x, x_stride, y, groups, rows = arguments[0], arguments[1], arguments[2], arguments[3], arguments[4]
+    blocks, per_task, centre, term, size = (
+        int32s_at(arguments[5]),
+        arguments[6],
+        arguments[7],
+        arguments[8],
+        arguments[9],
+    )
     for row in range(rows):
-        first = row - row % rows_per_block
-        block = min(rows_per_block, rows - first)
+        first, count = blocks[2 * row], blocks[2 * row + 1]
         for group in range(index * per_task, min((index + 1) * per_task, groups)):
-            target = y + INPUT_GROUP_BYTES * (first * groups + group * block + row - first)
-            _round_group(x + row * x_stride + 4 * GROUP * group, target, weight_offset)
+            target = y + size * (first * groups + group * count + row - first)
+            _round_group(x + row * x_stride + 4 * GROUP * group, target, centre, term)

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from inference.backends.cpu.blocks import (
     BLOCK_TYPE,
-    INPUT_GROUP_BYTES,
-    WEIGHT_OFFSETS,
     block_rows,
+    field_places,
+    input_bytes,
     strip_width,
     write_block,
 )
@@ -23,7 +23,7 @@ from inference.backends.cpu.emit import Builder, Value, operation
 from inference.backends.cpu.isa import Isa
 from inference.backends.cpu.target import CACHE_DIR, ISA
 from inference.cache import write_whole
-from inference.forms import Form, Kind
+from inference.forms import FP8, SCALE_BYTES, Form, Kind
 from inference.spec import GROUP
 
 log = logging.getLogger("hearth")
@@ -78,9 +78,9 @@ def agrees_with_portable(isa: Isa, kind: Kind, run: Runner) -> bool:
     """On random data, for every number of rows. The portable loop takes them one at a time."""
     portable, rng = _runner(_load(compile_block(isa.portable, kind, most_rows=1))), np.random.default_rng(0)
     width = strip_width(isa, kind)
-    turns, stride = (_CHECKED_TILES, width * Form(kind, 1).tile_bytes)
+    turns, stride = (_CHECKED_TILES, width * Form(kind, 1, kind.span * GROUP).tile_bytes)
     if not kind.is_integer:
-        turns, stride = GROUP, width * Form(kind, 1).bits // 8
+        turns, stride = GROUP, width * kind.bits // 8
 
     def product(runner: Runner, weights: NDArray[np.uint8], x: NDArray[np.uint8], add: bool) -> NDArray[np.float32]:
         inputs = x.transpose(1, 0, 2) if kind.is_integer else x
@@ -104,16 +104,27 @@ def _trial(
     """A strip, and input as [row, turn, bytes]."""
     turns, stride = shape
     weights = rng.integers(0, 256, (turns + 4, stride), np.uint8)  # FP8 has its scales after the last turn
-    floats = weights[:, width * GROUP * Form(kind, 1).bits // 8 :] if kind.is_integer else weights
-    floats = floats[turns:] if kind is Kind.FP8 else floats
-    floats[:, 1::2] = floats[:, 1::2] & 0x80 | 0x3C  # a moderate exponent, in a float of any width
+    floats = [weights[turns:] if kind == FP8 else weights]
+    if kind.is_integer:
+        places = ((width * at, kind.fields[name][1]) for name, at in field_places(kind).items())
+        floats = [weights[:, at : at + width * SCALE_BYTES[element]] for at, element in places if element == kind.scale]
+    for field in floats:  # a moderate exponent, in a float of any width
+        if kind.scale == "e8m0":
+            field[:] = field % 4 + 125
+        else:
+            field[:, 1::2] = field[:, 1::2] & 0x80 | 0x3C
     if not kind.is_integer:
         return weights, rng.standard_normal((rows, turns, 1), np.float32).view(np.uint8)
-    x = np.empty((rows, turns, INPUT_GROUP_BYTES), np.uint8)
-    steps = x[:, :, :GROUP].view(np.int8)
-    steps[:] = rng.integers(-127, 128, steps.shape)
-    x[:, :, GROUP:].view(np.float32)[:, :, 0] = rng.random((rows, turns))
-    x[:, :, GROUP:].view(np.int32)[:, :, 1] = -WEIGHT_OFFSETS.get(kind, 1) * steps.sum(2)
+    x = np.empty((rows, turns * kind.span, input_bytes(kind)), np.uint8)
+    steps, scales, terms = (
+        x[:, :, :GROUP].view(np.int8),
+        x[:, :, GROUP:].view(np.float32),
+        x[:, :, GROUP + 4 :].view(np.int32),
+    )
+    steps[:], scales[:, :, 0] = rng.integers(-127, 128, steps.shape), rng.random(x.shape[:2])
+    terms[:] = -(kind.centre or 1) * steps.reshape(*terms.shape, -1).sum(3)
+    if kind.offsets:
+        scales[:, :, 1] = scales[:, :, 0] * steps.sum(2)
     return weights, x
 
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -13,25 +13,27 @@ from inference.backends.base import Stored
 from inference.backends.cpu.blocks import strip_width
 from inference.backends.cpu.jobs import Jobs, aligned_bytes
 from inference.backends.cpu.quantiser import quantise_group
-from inference.backends.cpu.recoding import DENSE_WIDTH, write_codes
+from inference.backends.cpu.recoding import DENSE_WIDTH, STORAGE, read_codes, widened, write_codes
 from inference.backends.cpu.scalars import floats_at, to_bf16, to_f16, uint16s_at
 from inference.backends.cpu.store import Store
 from inference.backends.cpu.target import ISA, LANES, task
-from inference.forms import Form, Kind, Quantised, arrange, held_form
+from inference.errors import ModelError
+from inference.forms import BF16, F16, F32, Q4, Q8, Form, Quantised, arrange, even_groups, held_form
 from inference.spec import GROUP, Precision, round_up
 
-_Q4, _Q8, _F16, _F32 = Kind.Q4.value, Kind.Q8.value, Kind.F16.value, Kind.F32.value
+_PACKED = (Q4, Q8, F16, BF16, F32)  # from floats; `_pack` knows them by their place here
+_Q4, _Q8, _F16, _BF16, _F32 = range(5)
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """Outputs are padded to a multiple of GROUP, and inputs to whole tiles."""
+    """One for each expert, or just one. Outputs are padded to a multiple of GROUP, and inputs to whole tiles."""
 
     form: Form
-    strips: NDArray[np.uint8]  # [strip, tile, bytes]
+    strips: NDArray[np.uint8]  # [expert, strip, tile, bytes]
     outputs: int
     inputs: int
-    columns: NDArray[np.int32] | None  # the input at each place of a row (-1 pads), unless they come as they are
+    columns: NDArray[np.int32] | None  # [expert, place]: the input there (-1 pads), unless they come as they are
 
 
 @dataclass(frozen=True)
@@ -39,58 +41,79 @@ class Stack:
     """Matrices that share their input. Neighbours of equal form are one."""
 
     matrices: tuple[Matrix, ...]
-    bias: NDArray[np.float32] | None
+    bias: NDArray[np.float32] | None  # [expert, output]
 
 
-def pack(jobs: Jobs, store: Store, precision: Precision, weights: Sequence[Stored], biases: Sequence[Stored]) -> Stack:
-    runs = groupby(weights, lambda weight: held_form(weight, weight.shape[1], precision))
-    matrices = tuple(_pack_matrix(jobs, store, form, list(parts)) for form, parts in runs)
-    return Stack(matrices, np.concatenate([bias.read() for bias in biases]) if biases else None)
+def pack(
+    jobs: Jobs,
+    store: Store,
+    precision: Precision,
+    weights: Sequence[Sequence[Stored]],
+    biases: Sequence[Sequence[Stored]],
+) -> Stack:
+    """`weights` and `biases` are by expert."""
+    runs = groupby(zip(*weights, strict=True), lambda alike: [held_form(w, w.shape[1], precision) for w in alike])
+    matrices = tuple(_pack_matrix(jobs, store, forms, list(zip(*run, strict=True))) for forms, run in runs)
+    bias = np.stack([np.concatenate([part.read() for part in own]) for own in biases]) if biases[0] else None
+    return Stack(matrices, bias)
 
 
-def _pack_matrix(jobs: Jobs, store: Store, form: Form, parts: Sequence[Stored]) -> Matrix:
-    outputs, inputs, width = sum(part.shape[0] for part in parts), parts[0].shape[1], strip_width(ISA, form.kind)
-    shape = (round_up(outputs, GROUP) // width, form.tiles, width * form.tile_bytes)
+def _pack_matrix(jobs: Jobs, store: Store, forms: Sequence[Form], experts: Sequence[Sequence[Stored]]) -> Matrix:
+    form, outputs, inputs = forms[0], sum(part.shape[0] for part in experts[0]), experts[0][0].shape[1]
+    if any(replace(other, order=form.order) != form for other in forms):
+        raise ModelError(
+            "The experts of one layer are quantised in different ways, which is not implemented. Add :bf16."
+        )
+    width = strip_width(ISA, form.kind)
+    shape = (len(experts), round_up(outputs, GROUP) // width, form.tiles, width * form.tile_bytes)
 
     def fill() -> NDArray[np.uint8]:
-        packed, row = aligned_bytes(math.prod(shape), zeros=True), 0
-        for part in parts:
-            if isinstance(part, Quantised) and part.form == form:
-                write_codes(packed.reshape(shape), row, part)
-                row += part.shape[0]
-                continue
-            for chunk in part.chunks():
-                rows = np.pad(chunk, ((0, 0), (0, -inputs % GROUP))) if inputs % GROUP else np.ascontiguousarray(chunk)
-                jobs.run(_pack, -(-len(rows) // GROUP), form.kind, packed, *shape[1:], rows, len(rows), row)
-                row += len(rows)
+        packed = aligned_bytes(math.prod(shape), zeros=True)
+        for strips, own_form, parts in zip(packed.reshape(shape), forms, experts, strict=True):
+            for row, part in zip(accumulate((part.shape[0] for part in parts), initial=0), parts, strict=False):
+                if isinstance(part, Quantised) and part.form == own_form:
+                    write_codes(strips, row, part)
+                else:
+                    _write_floats(jobs, strips, form, row, part)
         return packed
 
-    origins = [part.origin for part in parts]
+    def columns_of(own_form: Form, part: Stored) -> NDArray[np.int32]:
+        groups = part.groups() if own_form.order and isinstance(part, Quantised) else np.zeros(inputs, np.int32)
+        return arrange(groups, form.tile_inputs)[0]
+
+    origins = [part.origin for parts in experts for part in parts]
     strips = store.kept(f"{LANES} {form} {origins}" if all(origins) else "", math.prod(shape), fill).reshape(shape)
-    columns = None
-    if form.order or inputs % GROUP:
-        groups = parts[0].groups() if form.order and isinstance(parts[0], Quantised) else np.zeros(inputs, np.int32)
-        columns = arrange(groups, form.tile_inputs)[0]
+    rearranged = inputs % GROUP or any(other.order for other in forms)
+    columns = (
+        np.stack([columns_of(own, parts[0]) for own, parts in zip(forms, experts, strict=True)]) if rearranged else None
+    )
     return Matrix(form, strips, outputs, inputs, columns)
 
 
+def _write_floats(jobs: Jobs, strips: NDArray[np.uint8], form: Form, row: int, part: Stored) -> None:
+    padding = -part.shape[1] % GROUP
+    for chunk in part.chunks():
+        rows = np.pad(chunk, ((0, 0), (0, padding))) if padding else np.ascontiguousarray(chunk)
+        jobs.run(
+            _pack, -(-len(rows) // GROUP), _PACKED.index(form.kind), strips, *strips.shape[1:], rows, len(rows), row
+        )
+        row += len(rows)
+
+
 def read_rows(matrix: Matrix, rows: Sequence[int]) -> NDArray[np.float32]:
-    """Rows of an embedding, which is either dense or Q8."""
-    count, groups = matrix.strips.shape[:2]
-    if matrix.form.kind is Kind.Q8:
-        strip, lane = np.divmod(rows, LANES)
-        steps = matrix.strips[:, :, : GROUP * LANES].reshape(count, groups, GROUP // 4, LANES, 4)[strip, :, :, lane]
-        scales = matrix.strips[:, :, GROUP * LANES :].view(np.float16)[strip, :, lane]
-        values = (steps.astype(np.float32) - 128) * scales[:, :, None, None]
-    elif matrix.form.kind is Kind.F32:
-        strip, lane = np.divmod(rows, DENSE_WIDTH)
-        values = matrix.strips.view(np.float32).reshape(count, -1, DENSE_WIDTH)[strip, :, lane]
+    """Rows of an embedding."""
+    form, strips = matrix.form, matrix.strips[0]
+    if form.kind.is_integer:
+        values = read_codes(strips, form, rows).weights(
+            form.kind, even_groups(form.tiles * form.tile_inputs, form.tile_inputs)
+        )
     else:
         strip, lane = np.divmod(rows, DENSE_WIDTH)
-        bits = matrix.strips.view(np.uint16).reshape(count, -1, DENSE_WIDTH)[strip, :, lane]
-        half = matrix.form.kind is Kind.F16
-        values = bits.view(np.float16) if half else (bits.astype(np.uint32) << 16).view(np.float32)
-    return np.ascontiguousarray(values.reshape(len(rows), -1)[:, : matrix.inputs], np.float32)
+        stored = strips.view(STORAGE[form.kind.element]).reshape(len(strips), -1, DENSE_WIDTH)[strip, :, lane]
+        values = widened(stored, form.kind.element)
+    if matrix.columns is not None:  # the padding, -1, sorts first
+        values = values[:, np.argsort(matrix.columns[0])[-matrix.inputs :]]
+    return np.ascontiguousarray(values, np.float32)
 
 
 @task

@@ -6,13 +6,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inference.backends.cpu.jobs import Jobs
-from inference.backends.cpu.scalars import exp, f32, float_of, floats_at, int32s_at, int64s_at
+from inference.backends.cpu.scalars import (
+    as_argument,
+    clamp,
+    exp,
+    f32,
+    float_of,
+    floats_at,
+    greater,
+    int32s_at,
+    int64s_at,
+)
 from inference.backends.cpu.target import helper, task
 from inference.rope import Floats
+from inference.spec import Activation
+
+_ACTIVATIONS = ("silu", "gelu", "clamped", "sigmoid")
+_SILU, _GELU, _CLAMPED, _SIGMOID, _ONE_FOR_ALL = range(5)
 
 
 def _by_rows(jobs: Jobs, function: Any, x: Floats, y: Floats, *more: int | NDArray[Any]) -> Floats:
-    jobs.run(function, len(x), x, x.strides[0], y, y.strides[0], y.shape[1], *more)
+    jobs.run(function, len(y), x, x.strides[0], y, y.strides[0], y.shape[1], *more)
     return y
 
 
@@ -33,16 +47,39 @@ def _copy(arguments: Any, row: int, thread: int) -> None:
         y[index] = x[index]
 
 
-def gather(jobs: Jobs, x: Floats, columns: NDArray[np.int32]) -> Floats:
-    """Column -1 is zeros."""
-    return _by_rows(jobs, _gather, x, jobs.empty(np.float32, len(x), len(columns)), columns)
+def take_rows(jobs: Jobs, x: Floats, rows: NDArray[np.int32]) -> Floats:
+    return _by_rows(jobs, _take_row, x, jobs.empty(np.float32, len(rows), x.shape[1]), rows)
+
+
+@task
+def _take_row(arguments: Any, row: int, thread: int) -> None:
+    (_, y, width), x = _row(arguments, row), floats_at(arguments[0] + int32s_at(arguments[5])[row] * arguments[1])
+    for index in range(width):
+        y[index] = x[index]
+
+
+def gather(jobs: Jobs, x: Floats, columns: NDArray[np.int32], choices: NDArray[np.int32] | int = 0) -> Floats:
+    """Column -1 is zeros. With `choices`, `columns` has several rows, and they say which one each row of x takes."""
+    return _by_rows(jobs, _gather, x, jobs.empty(np.float32, len(x), columns.shape[-1]), columns, choices)
 
 
 @task
 def _gather(arguments: Any, row: int, thread: int) -> None:
-    (x, y, width), columns = _row(arguments, row), int32s_at(arguments[5])
+    x, y, width = _row(arguments, row)
+    columns = int32s_at(arguments[5] + (4 * width * int32s_at(arguments[6])[row] if arguments[6] else 0))
     for index in range(width):
         y[index] = x[columns[index]] if columns[index] >= 0 else f32(0)
+
+
+def scale(jobs: Jobs, x: Floats, factors: Floats) -> Floats:
+    return _by_rows(jobs, _scale, x, jobs.empty(np.float32, *x.shape), factors)
+
+
+@task
+def _scale(arguments: Any, row: int, thread: int) -> None:
+    (x, y, width), factors = _row(arguments, row), floats_at(arguments[5])
+    for index in range(width):
+        y[index] = x[index] * factors[index]
 
 
 def add(jobs: Jobs, x: Floats, other: Floats) -> Floats:
@@ -58,43 +95,68 @@ def _add(arguments: Any, row: int, thread: int) -> None:
         y[index] = x[index] + other[index]
 
 
-def gate(jobs: Jobs, gate_up: Floats) -> Floats:
-    return _by_rows(jobs, _gate, gate_up, jobs.empty(np.float32, len(gate_up), gate_up.shape[1] // 2))
+def gate(jobs: Jobs, gates: Floats, x: Floats, activation: Activation) -> Floats:
+    kind = _ONE_FOR_ALL if gates.shape[1] < x.shape[1] else _ACTIVATIONS.index(activation.kind)
+    assert kind != _ONE_FOR_ALL or activation.kind == "sigmoid"
+    how = (gates, gates.strides[0], kind, as_argument(activation.alpha), as_argument(activation.limit))
+    return _by_rows(jobs, _gate, x, jobs.empty(np.float32, *x.shape), *how)
 
 
 @task
 def _gate(arguments: Any, row: int, thread: int) -> None:
-    x, y, width = _row(arguments, row)
-    for index in range(width):
-        y[index] = x[index] * x[width + index] / (f32(1) + exp(-x[index]))
+    (x, y, width), gates, kind = _row(arguments, row), floats_at(arguments[5] + row * arguments[6]), arguments[7]
+    if kind == _SILU:
+        for index in range(width):
+            y[index] = gates[index] * x[index] / (f32(1) + exp(-gates[index]))
+    elif kind == _GELU:  # the tanh form, since (1 + tanh z) / 2 = sigmoid 2z
+        for index in range(width):
+            g = gates[index]
+            y[index] = g * x[index] / (f32(1) + exp(f32(-1.5957691216) * (g + f32(0.044715) * g * g * g)))
+    elif kind == _CLAMPED:
+        alpha, limit = float_of(arguments[8]), float_of(arguments[9])
+        for index in range(width):
+            g = -greater(-gates[index], -limit)
+            y[index] = g * (clamp(x[index], limit) + f32(1)) / (f32(1) + exp(-alpha * g))
+    elif kind == _SIGMOID:
+        for index in range(width):
+            y[index] = x[index] / (f32(1) + exp(-gates[index]))
+    else:
+        factor = f32(1) / (f32(1) + exp(-gates[0]))
+        for index in range(width):
+            y[index] = x[index] * factor
 
 
 def rms_norm(jobs: Jobs, x: Floats, weight: Floats, eps: float) -> Floats:
-    return _by_rows(jobs, _rms_norm, x, jobs.empty(np.float32, *x.shape), weight, int(f32(eps).view(np.int32)))
+    return _by_rows(jobs, _rms_norm, x, jobs.empty(np.float32, *x.shape), weight, len(weight), as_argument(eps))
 
 
 @task
 def _rms_norm(arguments: Any, row: int, thread: int) -> None:
-    (x, y, width), weight, squares = _row(arguments, row), floats_at(arguments[5]), f32(0)
-    for index in range(width):
-        squares += x[index] * x[index]
-    scale = f32(1) / np.sqrt(squares / f32(width) + float_of(arguments[6]))
-    for index in range(width):
-        y[index] = x[index] * scale * weight[index]
+    weight, size = floats_at(arguments[5]), arguments[6]
+    for head in range(0, 4 * arguments[4], 4 * size):
+        x, y = floats_at(arguments[0] + row * arguments[1] + head), floats_at(arguments[2] + row * arguments[3] + head)
+        squares = f32(0)
+        for index in range(size):
+            squares += x[index] * x[index]
+        factor = f32(1) / np.sqrt(squares / f32(size) + float_of(arguments[7]))
+        for index in range(size):
+            y[index] = x[index] * factor * weight[index]
 
 
-def rotate(jobs: Jobs, x: Floats, angles: NDArray[np.int64], half: int) -> Floats:
+def rotate(jobs: Jobs, x: Floats, angles: NDArray[np.int64], half: int, head_dim: int) -> Floats:
     """`angles` holds the addresses of the cosines and the sines, each [row, half]."""
-    return _by_rows(jobs, _rotate, x, jobs.empty(np.float32, *x.shape), angles, half)
+    return _by_rows(jobs, _rotate, x, jobs.empty(np.float32, *x.shape), angles, half, head_dim)
 
 
 @task
 def _rotate(arguments: Any, row: int, thread: int) -> None:
-    angles, half = int64s_at(arguments[5]), arguments[6]
+    angles, half, size = int64s_at(arguments[5]), arguments[6], arguments[7]
     cos, sin = floats_at(angles[0] + 4 * row * half), floats_at(angles[1] + 4 * row * half)
-    for head in range(0, 4 * arguments[4], 8 * half):
+    for head in range(0, 4 * arguments[4], 4 * size):
         x, y = floats_at(arguments[0] + row * arguments[1] + head), floats_at(arguments[2] + row * arguments[3] + head)
         for index in range(half):
             y[index] = x[index] * cos[index] - x[half + index] * sin[index]
         for index in range(half):
             y[half + index] = x[half + index] * cos[index] + x[index] * sin[index]
+        for index in range(2 * half, size):
+            y[index] = x[index]

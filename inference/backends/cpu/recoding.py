@@ -1,14 +1,24 @@
 """Matrices that were stored quantised, moved into the strips of blocks.py with every value unchanged."""
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
-from inference.backends.cpu.blocks import FP8_SHRINK, strip_width
+from inference.backends.cpu.blocks import FP8_SHRINK, field_places, planes, strip_width
 from inference.backends.cpu.target import ISA, LANES
-from inference.forms import Codes, Form, Kind, Quantised, arrange
-from inference.spec import GROUP
+from inference.forms import F16, FP8, SCALE_BYTES, Codes, Form, Kind, Quantised, arrange
 
-DENSE_WIDTH = strip_width(ISA, Kind.F16)
+DENSE_WIDTH = strip_width(ISA, F16)
+STORAGE = {"f16": "<f2", "bf16": "<u2", "f32": "<f4", "e8m0": "u1", "u8": "u1", "i8": "i1"}
+_FLOAT_SHIFTS = {"bf16": 16, "e8m0": 23}  # these are the upper bits of a float32
+
+
+def widened(stored: NDArray[Any], element: str) -> NDArray[Any]:
+    if element in _FLOAT_SHIFTS:
+        return (stored.astype(np.uint32) << _FLOAT_SHIFTS[element]).view(np.float32)
+    return stored.astype(np.float32) if element == "f16" else stored
 
 
 def write_codes(strips: NDArray[np.uint8], first_row: int, matrix: Quantised) -> None:
@@ -18,27 +28,73 @@ def write_codes(strips: NDArray[np.uint8], first_row: int, matrix: Quantised) ->
         rows = np.arange(first_row, first_row + len(codes.values))
         # Any weight will do at a padded place, since the input there is zero.
         values = codes.values.take(columns, 1) if form.order or len(columns) > codes.values.shape[1] else codes.values
-        zeros = None if codes.zeros is None else codes.zeros[:, owners]
-        tiled = Codes(values.reshape(len(rows), form.tiles, -1), codes.scales[:, owners], zeros)
-        (_write_fp8 if form.kind is Kind.FP8 else _write_integers)(strips, form, rows, tiled)
+        write = _write_fp8 if form.kind == FP8 else _write_integers
+        write(strips, form.kind, rows, np.ascontiguousarray(values).reshape(len(rows), form.tiles, -1), codes, owners)
         first_row += len(rows)
 
 
-def _write_integers(strips: NDArray[np.uint8], form: Form, rows: NDArray[np.intp], tiled: Codes) -> None:
-    assert tiled.zeros is not None
-    (strip, lane), scales_at, values = np.divmod(rows, LANES), 4 * form.bits * LANES, tiled.values
-    if form.bits == 4:
-        values = values[:, :, : GROUP // 2] | (values[:, :, GROUP // 2 :] << np.uint8(4))
-    words = strips[:, :, :scales_at].view(np.uint32).reshape(*strips.shape[:2], form.bits, LANES)
-    words[strip, :, :, lane] = values.view(np.uint32)
-    scale_type = np.float16 if form.kind in (Kind.INT4, Kind.INT8) else np.float32
-    strips[:, :, scales_at:-LANES].view(scale_type)[strip, :, lane] = tiled.scales
-    strips[:, :, -LANES:][strip, :, lane] = tiled.zeros
+def read_codes(strips: NDArray[np.uint8], form: Form, rows: Sequence[int]) -> Codes:
+    """Of an integer kind, with a group for each tile."""
+    kind, (strip, lane) = form.kind, np.divmod(rows, LANES)
+    stored = _words(strips, kind)[strip, :, :, :, lane]
+    words = np.zeros((*stored.shape[:3], 8), np.uint32)
+    for index, low, width, source, place in planes(kind.bits):
+        words[..., index] |= (stored[..., source] >> place & _mask(width)) << low
+    fields = {
+        name: widened(field[strip, :, :, lane], element).reshape(len(rows), -1)
+        for name, element, field in _fields(strips, kind)
+    }
+    return Codes(words.view(np.uint8).reshape(len(rows), -1), **fields)
 
 
-def _write_fp8(strips: NDArray[np.uint8], form: Form, rows: NDArray[np.intp], tiled: Codes) -> None:
-    (strip, lane), scales_at = np.divmod(rows, DENSE_WIDTH), form.tile_inputs * DENSE_WIDTH
-    strips[:, :, :scales_at].reshape(*strips.shape[:2], -1, DENSE_WIDTH)[strip, :, :, lane] = tiled.values
+def _write_integers(
+    strips: NDArray[np.uint8],
+    kind: Kind,
+    rows: NDArray[np.intp],
+    values: NDArray[np.uint8],
+    codes: Codes,
+    owners: NDArray[np.intp],
+) -> None:
+    strip, lane = np.divmod(rows, LANES)
+    words = np.ascontiguousarray(np.moveaxis(values.view(np.uint32).reshape(*values.shape[:2], kind.span, 8), 3, 0))
+    stored = np.zeros((kind.bits, *words.shape[1:]), np.uint32)
+    for index, low, width, target, place in planes(kind.bits):
+        stored[target] |= (words[index] >> low & _mask(width)) << place
+    _words(strips, kind)[strip, :, :, :, lane] = np.moveaxis(stored, 0, 3)
+    for name, element, field in _fields(strips, kind):
+        given = getattr(codes, name) if name.startswith("sub_") else getattr(codes, name).take(owners, 1)
+        given = given.view(np.uint32) >> _FLOAT_SHIFTS[element] if element in _FLOAT_SHIFTS else given
+        field[strip, :, :, lane] = given.reshape(*values.shape[:2], -1)
+
+
+def _write_fp8(
+    strips: NDArray[np.uint8],
+    kind: Kind,
+    rows: NDArray[np.intp],
+    values: NDArray[np.uint8],
+    codes: Codes,
+    owners: NDArray[np.intp],
+) -> None:
+    (strip, lane), scales_at = np.divmod(rows, DENSE_WIDTH), values.shape[2] * DENSE_WIDTH
+    strips[:, :, :scales_at].reshape(*strips.shape[:2], -1, DENSE_WIDTH)[strip, :, :, lane] = values
     # The kernel would read e4m3's NaN as a number, and a broken model must be noticed.
-    broken = (tiled.values & 0x7F).max(2) == 0x7F
-    strips[:, :, scales_at:].view(np.float32)[strip, :, lane] = np.where(broken, np.nan, tiled.scales * FP8_SHRINK)
+    broken, scales = (values & 0x7F).max(2) == 0x7F, codes.scales[:, owners] * FP8_SHRINK
+    strips[:, :, scales_at:].view(np.float32)[strip, :, lane] = np.where(broken, np.nan, scales)
+
+
+def _words(strips: NDArray[np.uint8], kind: Kind) -> NDArray[np.uint32]:
+    """[strip, tile, group, vector, lane]"""
+    codes = strips[:, :, : LANES * kind.span * 4 * kind.bits].view(np.uint32)
+    return codes.reshape(*strips.shape[:2], kind.span, kind.bits, LANES)
+
+
+def _fields(strips: NDArray[np.uint8], kind: Kind) -> Iterator[tuple[str, str, NDArray[Any]]]:
+    """Each with its type, as [strip, tile, value, lane]."""
+    for name, place in field_places(kind).items():
+        count, element = kind.fields[name]
+        field = strips[:, :, LANES * place : LANES * (place + count * SCALE_BYTES[element])].view(STORAGE[element])
+        yield name, element, field.reshape(*strips.shape[:2], count, LANES)
+
+
+def _mask(width: int) -> np.uint32:
+    return np.uint32(((1 << width) - 1) * 0x01010101)

@@ -37,6 +37,11 @@ def greater(builder: Builder, a: Value, b: Value) -> Value:
     return result
 
 
+def as_argument(value: float) -> int:
+    """For a task, which reads it with `float_of`."""
+    return int(f32(value).view(np.int32))
+
+
 @helper
 def address(array: Any) -> Any:
     return np.int64(array.ctypes.data)

@@ -1,0 +1,155 @@
+"""Mixtures of experts. Each row is copied once for each expert that it chose, and the copies are sorted by expert.
+
+An expert's weights are then read once for all of its rows, and no other's at all. What a step chooses lies in arrays
+that tasks read as they run, so one tape serves any choice.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inference.backends.cpu import matmul, pointwise
+from inference.backends.cpu.blocks import block_rows, strip_width
+from inference.backends.cpu.inputs import round_inputs
+from inference.backends.cpu.jobs import Jobs
+from inference.backends.cpu.matmul import multiply_block
+from inference.backends.cpu.packing import Matrix, Stack
+from inference.backends.cpu.scalars import exp, f32, floats_at, int32s_at
+from inference.backends.cpu.target import ISA, task
+from inference.rope import Floats
+from inference.spec import Experts
+
+Indexes = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Routing:
+    weights: Floats  # [row, choice]
+    places: Indexes  # [row, choice]: where that copy is
+    rows: Indexes  # by copy
+    experts: Indexes  # by copy, in order
+    runs: Indexes  # the first copy of each expert that has any, then the number of copies, repeated to the end
+
+
+def route(jobs: Jobs, scores: Floats, spec: Experts, factors: Floats | None) -> Routing:
+    (rows, count), copies = scores.shape, len(scores) * spec.chosen
+    weights, places = jobs.empty(np.float32, rows, spec.chosen), jobs.empty(np.int32, rows, spec.chosen)
+    routing = Routing(weights, places, *(jobs.empty(np.int32, n) for n in (copies, copies, min(copies, count) + 1)))
+    how = (count, spec.chosen, spec.renormalise, 0 if factors is None else factors)
+    jobs.run(_choose, rows, scores, scores.strides[0], weights, places, *how)
+    sizes = (copies, spec.chosen, count, len(routing.runs))
+    jobs.run(_sort, 1, places, routing.rows, routing.experts, routing.runs, jobs.empty(np.int32, count), *sizes)
+    return routing
+
+
+@task
+def _choose(arguments: Any, row: int, thread: int) -> None:
+    """The experts go where `_sort` then puts their copies' places. Of equal scores the first wins."""
+    count, most, renormalise, factors = arguments[4], arguments[5], arguments[6], arguments[7]
+    scores = floats_at(arguments[0] + row * arguments[1])
+    weights, chosen = floats_at(arguments[2] + 4 * row * most), int32s_at(arguments[3] + 4 * row * most)
+    for expert in range(count):
+        place = min(expert, most)
+        while place and scores[expert] > scores[chosen[place - 1]]:
+            if place < most:
+                chosen[place] = chosen[place - 1]
+            place -= 1
+        if place < most:
+            chosen[place] = expert
+    peak, total = scores[chosen[0]], f32(0)
+    for index in range(most if renormalise else count):
+        total += exp(scores[chosen[index] if renormalise else index] - peak)
+    for index in range(most):
+        factor = floats_at(factors)[chosen[index]] if factors else f32(1)
+        weights[index] = exp(scores[chosen[index]] - peak) / total * factor
+
+
+@task
+def _sort(arguments: Any, index: int, thread: int) -> None:
+    places, rows, experts = int32s_at(arguments[0]), int32s_at(arguments[1]), int32s_at(arguments[2])
+    runs, following, copies, count = int32s_at(arguments[3]), int32s_at(arguments[4]), arguments[5], arguments[7]
+    for expert in range(count):
+        following[expert] = 0
+    for copy in range(copies):
+        following[places[copy]] += 1
+    first = run = 0
+    for expert in range(count):
+        size, following[expert] = following[expert], first
+        if size:
+            runs[run], run, first = first, run + 1, first + size
+    for rest in range(run, arguments[8]):
+        runs[rest] = copies
+    for copy in range(copies):
+        expert = places[copy]
+        place, following[expert] = following[expert], following[expert] + 1
+        places[copy], rows[place], experts[place] = place, copy // arguments[6], expert
+
+
+def dispatch(jobs: Jobs, x: Floats, routing: Routing) -> Floats:
+    return pointwise.take_rows(jobs, x, routing.rows)
+
+
+def multiply(jobs: Jobs, x: Floats, bank: Stack, routing: Routing) -> Floats:
+    y = matmul.side_by_side(jobs, [_product(jobs, x, matrix, routing) for matrix in bank.matrices])
+    return y if bank.bias is None else pointwise.add(jobs, y, pointwise.take_rows(jobs, bank.bias, routing.experts))
+
+
+def _product(jobs: Jobs, x: Floats, matrix: Matrix, routing: Routing) -> Floats:
+    kind, strips, active = matrix.form.kind, matrix.strips.shape[1], len(routing.runs) - 1
+    blocks = jobs.empty(np.int32, len(x), 2)
+    jobs.run(_cut_blocks, 1, routing.runs, active, blocks, block_rows(ISA, kind))
+    x = x if matrix.columns is None else pointwise.gather(jobs, x, matrix.columns, routing.experts)
+    inputs: NDArray[Any] = round_inputs(jobs, x, kind, blocks) if kind.is_integer else x
+    y = jobs.empty(np.float32, len(x), strips * strip_width(ISA, kind))
+    per_task = matmul.strips_per_task(matrix, -(-matmul.TASKS_PER_THREAD * jobs.threads // active))
+    per_expert = -(-strips // per_task)
+    per_thread = -(-active * per_expert // jobs.threads)
+    shares = (routing.runs, routing.experts, blocks, active, per_task, per_expert, jobs.threads, per_thread)
+    jobs.run(_multiply, per_thread * jobs.threads, *matmul.operands(matrix, inputs, y), *shares)
+    return y[:, : matrix.outputs]
+
+
+@task
+def _cut_blocks(arguments: Any, index: int, thread: int) -> None:
+    runs, blocks, most = int32s_at(arguments[0]), int32s_at(arguments[2]), arguments[3]
+    for run in range(arguments[1]):
+        start, end = runs[run], runs[run + 1]
+        for copy in range(start, end):
+            first = copy - (copy - start) % most
+            blocks[2 * copy], blocks[2 * copy + 1] = first, min(most, end - first)
+
+
+@task
+def _multiply(arguments: Any, index: int, thread: int) -> None:
+    runs, experts, blocks = int32s_at(arguments[11]), int32s_at(arguments[12]), int32s_at(arguments[13])
+    # As in a dense product, each thread reads on where it stopped.
+    run, share = divmod(index % arguments[17] * arguments[18] + index // arguments[17], arguments[16])
+    if run < arguments[14]:
+        copy = np.int64(runs[run])
+        while copy < runs[run + 1]:
+            multiply_block(arguments, experts[copy], share * arguments[15], arguments[15], copy, blocks[2 * copy + 1])
+            copy += blocks[2 * copy + 1]
+
+
+def combine(jobs: Jobs, x: Floats, routing: Routing) -> Floats:
+    rows, chosen = routing.places.shape
+    y = jobs.empty(np.float32, rows, x.shape[1])
+    jobs.run(_combine, rows, x, x.strides[0], y, x.shape[1], routing.places, routing.weights, chosen)
+    return y
+
+
+@task
+def _combine(arguments: Any, row: int, thread: int) -> None:
+    width, chosen = arguments[3], arguments[6]
+    y = floats_at(arguments[2] + 4 * row * width)
+    for index in range(width):
+        y[index] = 0
+    for choice in range(row * chosen, (row + 1) * chosen):
+        x, weight = (
+            floats_at(arguments[0] + int32s_at(arguments[4])[choice] * arguments[1]),
+            floats_at(arguments[5])[choice],
+        )
+        for index in range(width):
+            y[index] += weight * x[index]

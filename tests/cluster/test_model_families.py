@@ -1,0 +1,66 @@
+"""Each family on real nodes: split, batched, cached, guessed at and failed over, it says what `transformers` says."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.cluster.test_faults import stream
+from tests.support.families import MAIN, make_family
+from tests.support.models import reference
+from tests.support.nodes import Lab
+
+PROMPT = "The ferry calls at both islands. " * 4
+OPTIONS = ("--offline", "--spread", "--context", 1024)
+
+
+@pytest.fixture(scope="module")
+def shelf(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shelf")
+    for name in MAIN:
+        make_family(folder / name, name)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory, shelf):
+    with Lab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab.start_cluster("--models-dir", shelf, *OPTIONS, attic="2GB", desk="1GB")
+
+
+def continuation(path, tokens, length):
+    """Without a cache, whose handling of Phi-3's two sets of angles is not exact."""
+    model, tokens = reference(path)[0], list(tokens)
+    with torch.no_grad():
+        for _ in range(length):
+            tokens.append(int(model(torch.tensor([tokens]), use_cache=False).logits[0, -1, :257].argmax()))
+    return tokens[-length:]
+
+
+@pytest.mark.parametrize("name", MAIN[1:])
+def test_two_nodes_batch_cache_and_guess_without_changing_an_answer(nodes, shelf, name):
+    def check(prompt):
+        answer = continuation(shelf / name, prompt, 32)
+        reply = nodes[1].api.completions.create(
+            model=f"{name}:f32", prompt=prompt, max_tokens=32, temperature=0, logit_bias={"257": -100}
+        )
+        assert reply.choices[0].text == tokenizer.decode(answer, skip_special_tokens=True)
+        return answer, reply.usage.prompt_tokens_details.cached_tokens
+
+    tokenizer = reference(shelf / name)[1]
+    first = tokenizer.encode(PROMPT)
+    answer, _ = check(first)
+    assert check([*first, *answer, 7])[1] == 160
+    # Every token has come before, so there is always a guess. Phi-3 changes its angles during this answer.
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(check, [[*range(256), *first[:50]], first[:70], [*first, 9, 9]]))
+    assert len(nodes[0].layers(f"{name}:f32")) == 2
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
+def test_state_in_slots_is_rebuilt_after_a_node_is_lost(lab, shelf, name):
+    attic, desk = lab.start_cluster("--models-dir", shelf, *OPTIONS, attic="2GB", desk="1GB")
+    expected = stream(desk, f"{name}:f32", 400)[0]
+    text, last, _ = stream(desk, f"{name}:f32", 400, attic.process.kill)
+    assert (text, last["choices"][0]["finish_reason"]) == (expected, "length")
+    assert set(desk.layers(f"{name}:f32")) == {"desk"}

@@ -1,0 +1,116 @@
+"""Every family against `transformers`, on seeded tiny checkpoints."""
+
+import json
+import tracemalloc
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from download.folder import Folder
+from inference.checkpoints.reader import read_checkpoint
+from inference.errors import ModelError, StepError
+from inference.families import FAMILIES
+from inference.footprint import footprint
+from inference.shard import Shard
+from inference.spec import Precision
+from inference.step import Segment
+from tests.support import shards
+from tests.support.families import CASES, MAIN, MULTIMODAL, ROPE_SWITCH, make_family, make_multimodal
+from tests.support.models import reference_logits
+
+TOKENS = np.random.default_rng(0).integers(0, 256, 360).tolist()
+CHUNKS = [37, 1, 128, 2, 100, *[1] * 6]  # far past a window, and round its ring
+
+
+@pytest.fixture(scope="module")
+def family(tmp_path_factory):
+    return cache(lambda name: make_family(tmp_path_factory.mktemp(name), name))
+
+
+def typical_error(got, expected):
+    """The median over positions: rounding may tip a near tie between two experts at a few."""
+    return np.median(np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1))
+
+
+def test_no_family_goes_untested():
+    assert {model_type.removesuffix("_text") for model_type, _ in CASES.values()} == FAMILIES.keys()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_allowed_cut_gives_the_logits_of_transformers(family, name):
+    path = family(name)
+    spec, expected = read_checkpoint(Folder(path)).spec, reference_logits(path, TOKENS[: sum(CHUNKS)])
+    unsplit = shards.logits_in_chunks(shards.load(path), TOKENS, CHUNKS)
+    np.testing.assert_allclose(unsplit, expected, atol=5e-4)
+    allowed = list(filter(spec.may_start_at, range(1, spec.layers)))
+    assert allowed == ([1, 2] if name == "gemma4" else [1, 2, 3])
+    for cuts in [*([cut] for cut in allowed), allowed]:
+        np.testing.assert_array_equal(shards.logits_in_chunks(shards.load(path, cuts=cuts), TOKENS, CHUNKS), unsplit)
+    assert typical_error(shards.logits_in_chunks(shards.load(path, "f16"), TOKENS, CHUNKS), expected) < 0.01
+
+
+@pytest.mark.parametrize("name", MAIN)
+def test_tuned_logits_do_not_depend_on_cuts_chunks_threads_slots_or_company(family, name):
+    whole = shards.load(family(name), "q4", threads=1, slots=3 * name.startswith("qwen3_5"))
+    alone = shards.logits_in_chunks(whole, TOKENS, [128, 128, 18])
+    split = shards.load(family(name), "q4", cuts=[1, 2], threads=3)
+    np.testing.assert_array_equal(shards.logits_in_chunks(split, TOKENS, CHUNKS, slot=1), alone)
+    other, own = Segment(1, 0, (9, 8, 7, 6, 5), (3,), 0, slot=1), Segment(0, 0, tuple(TOKENS[:99]), shards.PAGES, 99)
+    np.testing.assert_array_equal(shards.run(split, other, own), alone[:99])
+
+
+@pytest.mark.parametrize("model_type", MULTIMODAL)
+def test_a_multimodal_checkpoint_runs_as_its_text_model(tmp_path, model_type):
+    path, model = make_multimodal(tmp_path, model_type)
+    with torch.no_grad():
+        expected = model(input_ids=torch.tensor([TOKENS[:60]])).logits[0].numpy()
+    np.testing.assert_allclose(shards.logits_in_chunks(shards.load(path), TOKENS, [59, 1]), expected, atol=5e-4)
+
+
+def test_a_long_sequence_of_phi_3_has_its_other_angles_throughout(family):
+    assert len(TOKENS) > ROPE_SWITCH == read_checkpoint(Folder(family("phi3"))).spec.traits.rope_switch
+    got = shards.logits_in_chunks(shards.load(family("phi3")), TOKENS, [120] * 3, stretched=True)
+    np.testing.assert_allclose(got, reference_logits(family("phi3"), TOKENS), atol=5e-4)
+
+
+def test_a_stage_cannot_start_away_from_the_keys_that_it_reads(family):
+    with pytest.raises(StepError):
+        shards.load(family("gemma4"), cuts=[3])
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen3_5_moe", "gemma4", "gpt_oss"])
+def test_the_footprint_is_what_a_shard_allocates_and_a_window_bounds_it(tmp_path, name):
+    checkpoint = read_checkpoint(Folder(make_family(tmp_path, name, hidden_size=512)))
+    backend, layers = shards.backend_for("q8"), range(1, checkpoint.spec.layers)
+    Shard(backend, checkpoint, layers, 32, 3)  # so that nothing is compiled or imported meanwhile
+    tracemalloc.start()
+    shard = Shard(backend, checkpoint, layers, 8192, 5)
+    held_bytes = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    del shard
+    sizes = footprint(checkpoint, Precision.Q8).layers[1:]
+    expected = sum(size.weight_bytes + (5 * size.slot_bytes or 8192 * size.kv_bytes_per_token) for size in sizes)
+    assert held_bytes == pytest.approx(expected, rel=0.03)
+    assert any(size.slot_bytes for size in sizes)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "named"),
+    [
+        ("llama", {"model_type": "deepseek_v3"}, "deepseek_v3"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("qwen2", {"hidden_act": "relu"}, "hidden_act"),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 4}, "chunked_attention"),
+        ("mistral", {"rope_parameters": {"rope_theta": 1e4, "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
+    ],
+)
+def test_what_would_change_the_arithmetic_is_refused_by_name(family, tmp_path, name, change, named):
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((family(name) / "config.json").read_text()) | change))
+    with pytest.raises(ModelError, match=named):
+        read_checkpoint(Folder(tmp_path))

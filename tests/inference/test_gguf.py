@@ -1,0 +1,172 @@
+"""GGUF files, as llama.cpp's tools write them and as the `gguf` package decodes them."""
+
+import copy
+import tracemalloc
+import unicodedata
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from download.errors import MissingFileError
+from download.folder import Folder
+from inference.checkpoints.gguf.blocks import BLOCK_TYPES, BlockMatrix
+from inference.checkpoints.reader import read_checkpoint
+from inference.checkpoints.tensor import StoredTensor
+from inference.errors import ModelError
+from inference.shard import Shard
+from inference.text.chat import Message
+from inference.text.opening import open_tokenizer
+from tests.inference.test_text import AWKWARD
+from tests.support import llama_cpp, shards
+from tests.support.families import MAIN, make_family
+from tests.support.llama_cpp import needs_source
+from tests.support.models import reference, reference_logits
+from tests.support.tokenizers import chat_ids
+
+TOKENS = np.random.default_rng(0).integers(0, 256, 70).tolist()
+CONVERTED = [*MAIN, "phi3-window", "gemma4-experts"]
+TEXT = "The river rose all night, and by morning the lower road was under water. Nobody there was surprised."
+
+
+def read(file):
+    return read_checkpoint(Folder(file))
+
+
+@pytest.mark.parametrize("number", BLOCK_TYPES, ids=[block.name for block in BLOCK_TYPES.values()])
+def test_a_block_type_keeps_every_value_and_its_size(tmp_path, number):
+    kind, rng = gguf.GGMLQuantizationType(number), np.random.default_rng(number)
+    values, size_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (100_000, size_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        peaks = np.abs(gguf.dequantize(blocks, kind)).max(1)
+    data = blocks[(peaks > 1e-6) & (peaks < 99)][: 64 * 512 // values].reshape(64, -1)
+    (tmp_path / "data").write_bytes(data.tobytes())
+    matrix = BlockMatrix(BLOCK_TYPES[number], StoredTensor(Folder(tmp_path), "data", 0, "U8", data.shape))
+    expected, backend = gguf.dequantize(data, kind), shards.backend_for("stored")
+    held = backend.load_linear([matrix], [])
+    np.testing.assert_array_equal(matrix.read(), expected)
+    np.testing.assert_allclose(backend.linear(np.eye(512, dtype=np.float32), held).T, expected, atol=1e-4)
+    assert held.matrices[0].strips.size <= 1.04 * data.size
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("converted")
+    # The converter drops Mistral's window, and Gemma 3's pattern of layers.
+    changes = {"mistral": {"sliding_window": None}, "gemma3": {"num_hidden_layers": 6, "layer_types": None}}
+    llama_cpp.convert_tiny([make_family(folder / name, name, **changes.get(name, {})) for name in CONVERTED])
+    return folder
+
+
+@needs_source
+@pytest.mark.parametrize("name", CONVERTED)
+def test_every_family_from_the_converter_gives_the_logits_of_transformers(converted, name):
+    got = shards.logits_in_chunks(shards.load(converted / f"{name}.gguf", cuts=[1]), TOKENS, [68, 1, 1])
+    np.testing.assert_allclose(got, reference_logits(converted / name, TOKENS), atol=5e-4)
+
+
+@needs_source
+@pytest.mark.parametrize(
+    "name", ["llama-spm", "llama-bpe", "qwen2", "qwen35", "gemma-4", "phi-3", "gpt-2", "starcoder"]
+)
+def test_a_tokenizer_gives_the_ids_that_llama_cpp_records_of_the_original(name):
+    file = llama_cpp.SOURCE / f"models/ggml-vocab-{name}.gguf"
+    texts, ids = (file.with_suffix(f".gguf.{end}").read_bytes().decode() for end in ("inp", "out"))
+    cases = list(zip(texts.split("\n__ggml_vocab_test__\n"), ids.splitlines(), strict=False))
+    tokenizer = open_tokenizer(Folder(file), name=name)
+    start = len(tokenizer.encode(""))
+    assert len(cases) > 40
+    # Qwen's own tokenizer composes accents first, as ours does; llama.cpp does not.
+    for text, expected in (case for case in cases if name != "qwen35" or unicodedata.is_normalized("NFC", case[0])):
+        assert tokenizer.encode(text)[start:] == list(map(int, expected.split())), text
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory, smol):
+    return llama_cpp.convert(smol, tmp_path_factory.mktemp("smol") / "smol-BF16.gguf")
+
+
+@pytest.fixture(scope="module")
+def small(whole):
+    llama_cpp.program("llama-quantize", whole, file := whole.with_name("smol-Q4_K_M.gguf"), "Q4_K_M")
+    return file
+
+
+@needs_source
+def test_a_real_model_has_the_tokens_template_and_logits_of_its_original(whole, smol):
+    ours, original = (open_tokenizer(Folder(path), name="smol") for path in (whole, smol))
+    for text in (AWKWARD, f" {AWKWARD}<|im_end|>\n\n  1 22  333 ", "It's\u00a0١٢٣ ½ e\u0301\x00"):
+        assert ours.encode(text) == reference(smol)[1].encode(text)
+    turns = [Message("user", AWKWARD)]
+    assert chat_ids(ours, turns) == chat_ids(original, turns) and ours.end_tokens >= original.end_tokens
+    tokens = ours.encode(TEXT)
+    got = shards.logits_in_chunks(shards.load(whole), tokens, [len(tokens)])
+    np.testing.assert_allclose(got, reference_logits(smol, tokens), atol=1e-3)
+
+
+@needs_source
+def test_q4_k_m_is_the_dequantised_model_and_no_larger_than_its_file(small, smol):
+    model, tokens = copy.deepcopy(reference(smol)[0]), reference(smol)[1].encode(TEXT)
+    names, weights = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 30), llama_cpp.dequantised(small)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            values = torch.tensor(weights[names.get_name(name, (".weight",))])
+            if "q_proj" in name or "k_proj" in name:  # the converter puts RoPE's pairs side by side
+                values = values.view(-1, 32, 2, 576).transpose(1, 2).flatten(0, 2)
+            weight.copy_(values)
+        expected = model(torch.tensor([tokens])).logits[0]
+    exact, tuned = (shards.logits_in_chunks(shards.load(small, p), tokens, [len(tokens)]) for p in ("f32", "stored"))
+    np.testing.assert_allclose(exact, expected, atol=1e-3)
+    assert (expected.softmax(-1) * (expected.log_softmax(-1) - torch.tensor(tuned).log_softmax(-1))).sum(
+        -1
+    ).mean() < 0.01
+
+    checkpoint = read(small)
+    tracemalloc.start()
+    shard = Shard(shards.backend_for("stored"), checkpoint, range(30), 32)
+    held_bytes = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    del shard
+    assert held_bytes == pytest.approx(small.stat().st_size, rel=0.03) and not checkpoint.note
+
+
+@needs_source
+def test_splits_are_one_model_and_a_missing_one_is_named(small, tmp_path):
+    llama_cpp.program("llama-gguf-split", "--split-max-tensors", 100, small, tmp_path / "smol-Q4_K_M")
+    first, second, _ = sorted(tmp_path.iterdir())
+    assert read(first).fingerprint == read(small).fingerprint
+    second.unlink()
+    with pytest.raises(MissingFileError, match=second.name):
+        read(first)
+
+
+@needs_source
+def test_a_type_with_no_kernel_runs_with_a_note(whole, tmp_path):
+    llama_cpp.program("llama-quantize", "--tensor-type", "ffn_down=q2_k", whole, file := tmp_path / "a.gguf", "Q4_0")
+    weight, backend = read(file).part(3)["mlp.down_proj.weight"], shards.backend_for("stored")
+    got = backend.linear(np.eye(1536, dtype=np.float32), backend.load_linear([weight], [])).T
+    np.testing.assert_allclose(got, llama_cpp.dequantised(file)["blk.3.ffn_down.weight"], rtol=1e-3, atol=1e-6)
+    assert "Q2_K" in read(file).note and "44 MB more" in read(file).note
+
+
+@needs_source
+def test_a_damaged_file_is_an_error_that_names_it(converted, tmp_path):
+    data, file, rng = (converted / "qwen3_5_moe.gguf").read_bytes(), tmp_path / "model.gguf", np.random.default_rng(0)
+    for size in (0, 3, 30, 900, len(data) - 999):
+        file.write_bytes(data[:size])
+        with pytest.raises(ModelError, match=r"model\.gguf"):
+            read(file)
+    file.write_bytes(data.replace(b"qwen35moe", b"deepseek9"))
+    with pytest.raises(ModelError, match="deepseek9"):
+        read(file)
+    for number in range(300):  # a wrong byte in the header is harmless or explained
+        changed = bytearray(data)
+        changed[rng.integers(4, 5000)] = rng.choice([0, 1, 7, 255])
+        (file := tmp_path / f"{number}.gguf").write_bytes(changed)
+        try:
+            assert read(file).fingerprint
+        except ModelError as error:
+            assert file.name in str(error)
+        file.unlink()

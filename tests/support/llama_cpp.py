@@ -1,0 +1,54 @@
+"""GGUF files made by llama.cpp's own tools, which scripts/fetch_llama_cpp provides."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import pytest
+
+TOOLS = Path(sys.prefix) / "llama.cpp"
+SOURCE = TOOLS / "source"
+# The converter refuses a tokenizer that it has not met, so tiny models get a stand-in. One process converts them all.
+_WITHOUT_TOKENIZER = """
+import runpy, sys
+sys.path[:0] = [sys.argv[1] + "/gguf-py", sys.argv[1]]
+import conversion, gguf, json
+script, jobs = sys.argv[1] + "/convert_hf_to_gguf.py", sys.argv[2:]
+for folder in jobs:
+    name = json.load(open(folder + "/config.json"))["architectures"][0]
+    (writer := conversion.get_model_class(name)).set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
+    writer.no_mtp = True
+    sys.argv = [script, folder, "--outtype", "f32", "--outfile", folder + ".gguf", "--no-lazy"]
+    runpy.run_path(script, run_name="__main__")
+"""
+
+needs_source = pytest.mark.skipif(not SOURCE.is_dir(), reason="run scripts/fetch_llama_cpp")
+
+
+def _run(*command):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    assert result.returncode == 0, result.stderr[-800:]
+
+
+def convert(folder, file):
+    _run(sys.executable, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "bf16", "--outfile", file)
+    return file
+
+
+def convert_tiny(folders):
+    """Each to a file beside it."""
+    _run(sys.executable, "-c", _WITHOUT_TOKENIZER, SOURCE, *folders)
+
+
+def program(name, *arguments):
+    if not (found := shutil.which(name, path=f"{TOOLS}/programs/bin{os.pathsep}{os.environ['PATH']}")):
+        pytest.skip(f"needs {name}")
+    _run(found, *arguments)
+
+
+def dequantised(file):
+    """By GGUF's names, as the `gguf` package decodes them."""
+    return {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(file).tensors}
