@@ -40,6 +40,10 @@ class Folder:
         """Without hidden files, such as the `._` twins that macOS leaves on a USB drive."""
         return sorted(file.name for file in self.path.iterdir() if not (file.is_dir() or file.name.startswith(".")))
 
+    def offered(self) -> list[str]:
+        """The names, with those of files that are not here but can be had."""
+        return self.names()
+
     def version(self, name: str) -> str:
         """Tells this file from every other, and from itself before any change."""
         with self._open(name) as file:

@@ -8,16 +8,17 @@ _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _VARIANT = re.compile(
     r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,4})*|B?F16|FP?16|FP?32|MXFP4(?:_MOE)?))(?=$|[-.])", re.IGNORECASE
 )
+_SIDE_FILE = re.compile(r"mmproj|^(mtp|eagle\d?)[-_.]|^(?!.*q\d_).*imatrix")
 _USUAL = ("latest", "q4_k_m", "q4_k", "q4", "ud-q4", "mxfp4", "iq4", "q5", "q6", "q8", "bf16", "f16")  # best first
 
 
 def is_model_file(name: str) -> bool:
-    """Of a split model, the first. A projector for images is no model."""
+    """Of a split model, the first. A projector, a head that guesses or a table of statistics is no model."""
     file, split = PurePosixPath(name).name.casefold(), _SPLIT.search(name)
     return (
         file.endswith(".gguf")
         and not file.startswith(".")
-        and "mmproj" not in file
+        and not _SIDE_FILE.search(file)
         and (not split or int(split[1]) == 1)
     )
 
@@ -35,6 +36,11 @@ def parts_of(name: str) -> tuple[str, str]:
     return stem[: found[-1].start()] + stem[found[-1].end() :], found[-1][1]
 
 
+def is_variant(own: str, asked: str) -> bool:
+    """Unsloth's UD-Q4_K_M will do for Q4_K_M."""
+    return own.casefold() in (asked.casefold(), f"ud-{asked.casefold()}")
+
+
 def preference(variant: str, tag: str | None) -> tuple[int, int]:
     """The lower, the better it suits a request that names no variant. A `:q8` is best served by a Q8_0."""
     wanted = [tag.casefold(), *_USUAL] if tag else _USUAL
@@ -43,7 +49,5 @@ def preference(variant: str, tag: str | None) -> tuple[int, int]:
 
 
 def choose(files: Iterable[str], variant: str | None, tag: str | None) -> str | None:
-    fitting = (
-        f for f in files if is_model_file(f) and (not variant or parts_of(f)[1].casefold() == variant.casefold())
-    )
+    fitting = (f for f in files if is_model_file(f) and (not variant or is_variant(parts_of(f)[1], variant)))
     return min(fitting, key=lambda file: (preference(parts_of(file)[1], tag), len(file), file), default=None)

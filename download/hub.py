@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face Hub into the standard cache."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,6 +14,8 @@ from download.folder import Folder
 from download.ggufs import choose, is_model_file, parts_of
 from download.names import ModelName
 from download.places import MARKERS
+
+log = logging.getLogger("hearth")
 
 
 class HubFolder(Folder):
@@ -37,10 +40,12 @@ class HubFolder(Folder):
                 variants = ", ".join(sorted({parts_of(file)[1] for file in files if is_model_file(file)}))
                 if variants:
                     raise NotFoundError(f"{name.repo} has no {name.variant} file. It has {variants}.")
-            elif path := self._fetch(file, name.revision):
-                super().__init__(path)
-                self.commit, self._below = path.parents[file.count("/")].name, PurePosixPath(file).parent
-                return
+            else:
+                log.info("Fetching %s of %s", file, name.repo)
+                if path := self._fetch(file, name.revision):
+                    super().__init__(path)
+                    self.commit, self._below = path.parents[file.count("/")].name, PurePosixPath(file).parent
+                    return
         if not config:
             raise NotFoundError(
                 f"The Hub has no model {replace(name, tag=None)}. Check the spelling "
@@ -56,6 +61,11 @@ class HubFolder(Folder):
         ):
             self._absent.add(name)
         return super().has(name)
+
+    def offered(self) -> list[str]:
+        with self._failures("the list of files"):
+            return HfApi().list_repo_files(self._name.repo, revision=self.commit)
+        return self.names()
 
     def _fetch(self, file: str, revision: str | None) -> Path | None:
         with self._failures(file):

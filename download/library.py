@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from download.errors import BadNameError
-from download.ggufs import preference
+from download.ggufs import is_variant, preference
 from download.names import ModelName
 from download.places import Copy, app_folders, cache_roots, copies_in, copies_under
 
@@ -37,7 +37,9 @@ class Library:
         The worse ones matter too: a cache often holds a repo's config and tokenizer but not its weights.
         """
         copies = [c for c in self.copies() if name.revision is None or _is_revision(c, name.revision)]
-        copies = [c for c in copies if not name.variant or c.variant.casefold() == name.variant.casefold()]
+        copies = [c for c in copies if not name.variant or is_variant(c.variant, name.variant)]
+        if name.tag in ("F16", "BF16", "F32"):  # in capitals, as GGUF files are named
+            copies = [c for c in copies if c.variant.upper() in ("", name.tag)]
         copies.sort(key=lambda copy: preference(copy.variant, name.tag) if copy.variant else (-1, 0))
         asked = name.repo.casefold()
         if found := _copies_of(asked, copies):

@@ -94,17 +94,17 @@ def copies_in(folder: Path, name: str, loose: bool = False) -> Iterator[Copy]:
     for path in sorted(snapshots, key=lambda path: (refs.get("main") != path.name, -path.stat().st_mtime)):
         copy = Copy(name, path, path.name, frozenset(ref for ref, commit in refs.items() if commit == path.name))
         yield from [copy] * is_model(path)
-        yield from (replace(copy, path=file, variant=parts_of(file.name)[1]) for file in _ggufs(path))
+        yield from (replace(copy, path=file, variant=parts_of(file.name)[1]) for file in _ggufs(path, is_repo=True))
     yield from [Copy(name, folder)] * is_model(folder)
     files = _ggufs(folder)
     loose = loose or len({parts_of(file.name)[0] for file in files}) > 1
     yield from (Copy(file.name, file) if loose else Copy(name, file, variant=parts_of(file.name)[1]) for file in files)
 
 
-def _ggufs(folder: Path) -> list[Path]:
-    """A large model's splits lie in a folder named after their variant."""
+def _ggufs(folder: Path, is_repo: bool = False) -> list[Path]:
+    """A large model's splits lie in a folder of their own, which outside a repo must be named after their variant."""
     files = []
-    for place in [folder, *(child for child in _folders(folder) if parts_of(f"{child.name}.gguf")[0] == "")]:
+    for place in [folder, *(child for child in _folders(folder) if is_repo or not parts_of(f"{child.name}.gguf")[0])]:
         with suppress(OSError):
             files += sorted(file for file in place.iterdir() if is_model_file(file.name) and not file.is_dir())
     return files

@@ -30,6 +30,10 @@ def find_contents(folder: Folder, files: Iterable[str], allow_missing_shards: bo
                 raise ModelError(f"{folder.path / index} has no valid weight_map. Download it again.")
             shards = sorted(set(weight_map.values()))
             missing = [shard for shard in shards if not folder.has(shard)]
+            if missing == shards and (others := _unlisted_shards(folder, file)):
+                return Contents(
+                    _container(file), {k: v for s in others for k, v in read_tensors(folder, s).items()}, {}
+                )
             if missing and (missing == shards or not allow_missing_shards):
                 # A download of one container often brings the other's index along, so the search goes on.
                 incomplete = incomplete or f"{folder.path} lacks {', '.join(missing)}, which {index} names."
@@ -56,12 +60,20 @@ def explain_no_weights(folder: Folder, wanted: str) -> Exception:
             index = folder.path / f"{shard[1]}{shard[2]}.index.json"
             if not index.exists():
                 return MissingFileError(f"{index} is missing. Download the model again, or copy that file there.")
-    others = [name for name in folder.names() if name.endswith((".gguf", ".pth", ".onnx", ".h5", ".msgpack", ".npz"))]
+    others = [name for name in folder.names() if name.endswith((".pth", ".onnx", ".h5", ".msgpack", ".npz"))]
     return MissingFileError(
         f"{folder.path} has no weights: {wanted}. "
         + (f"The format of {others[0]} is not implemented. " if others else "")
         + "Download the model again, or copy its weights there."
     )
+
+
+def _unlisted_shards(folder: Folder, file: str) -> list[str]:
+    """A whole set, if there is one. Some MLX repos have kept the index of the model that they were made from."""
+    stem, _, suffix = file.rpartition(".")
+    found = sorted(name for name in folder.offered() if re.fullmatch(rf"{stem}-\d{{5}}-of-\d{{5}}\.{suffix}", name))
+    whole = [f"{stem}-{number + 1:05}-of-{len(found):05}.{suffix}" for number in range(len(found))]
+    return found if found == whole else []
 
 
 def _is_stub(folder: Folder, file: str) -> bool:

@@ -60,9 +60,10 @@ def unstack(name: str, tensor: StoredTensor, spec: ModelSpec) -> Iterator[tuple[
     piece = (match["piece"] or ".weight")[1:]
     piece = f"weight_{piece}" if piece.startswith("scale") and piece != "scales" else piece
     is_gpt_oss = spec.family == "gpt_oss"  # its own files hold the transposes, with gate and value rows in turn
+    misshapen = tensor.shape[-2 if match["matrix"] == "down" else -1] != spec.hidden
+    flipped = not match["piece"] and (is_gpt_oss or (spec.family == "qwen3_moe" and misshapen))  # as Qwen3-VL's are
     for expert in range(tensor.shape[0]):
-        one = tensor.at(expert)
-        one = one.transposed() if is_gpt_oss and not match["piece"] else one
+        one = tensor.at(expert).transposed() if flipped else tensor.at(expert)
         matrices = {match["matrix"]: one}
         if match["matrix"] == "gate_up":
             half = one.shape[0] // 2

@@ -27,7 +27,13 @@ FAMILIES = {  # by model_type
     "gpt_oss": gpt_oss.GPT_OSS,
 }
 # Multimodal types whose text model is another's. Of the others it has their own name, with or without `_text`.
-_TEXT_OF = {"mistral3": "mistral", "qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3"}
+_TEXT_OF = {
+    "mistral3": "mistral",
+    "qwen2_vl": "qwen2",
+    "qwen2_5_vl": "qwen2",
+    "qwen3_vl": "qwen3",
+    "qwen3_vl_moe": "qwen3_moe",
+}
 
 
 def make_spec(where: str, fields: Mapping[str, Any]) -> ModelSpec:
@@ -37,6 +43,8 @@ def make_spec(where: str, fields: Mapping[str, Any]) -> ModelSpec:
         tied = [part["tie_word_embeddings"] for part in (fields, inner) if part.get("tie_word_embeddings") is not None]
         fields = {"model_type": outer} | inner | ({"tie_word_embeddings": any(tied)} if tied else {})
     name = str(fields.get("model_type")).removesuffix("_text")
+    if name == "qwen3_vl_moe":
+        fields = {**fields, "norm_topk_prob": True}
     if (name := _TEXT_OF.get(name, name)) not in FAMILIES:
         raise ModelError(
             f"The architecture {fields.get('model_type')!r} in {where} is not implemented. "

@@ -51,6 +51,12 @@ _ENDS = (
     "<|call|>",
 )
 _GEMMA_ENDS = ("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>")
+_GEMMA3_CHAT = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role not in ('user', 'assistant') %}{{ raise_exception('Only user and assistant turns.') }}{% endif %}"
+    "<start_of_turn>{{ ('model' if m.role == 'assistant' else 'user') + '\\n' + m.content | trim }}"
+    "{{ '<end_of_turn>\\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<start_of_turn>model\\n' }}{% endif %}"
+)
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -62,6 +68,8 @@ _SAMPLING = {
 
 def read_text_side(file: Path, metadata: Mapping[str, Any]) -> tuple[StandardVocabulary, Declared]:
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    if "gemma4" in (own.get("pre"), own.get("model")):  # Ollama's files misname the kind, and some deny the BOS
+        own |= {"model": "gemma4", "add_bos_token": True}
     try:
         tokens: list[str] = own["tokens"]
         ids = {name: int(own[f"{name}_token_id"]) for name in ("bos", "eos", "eot", "eom") if f"{name}_token_id" in own}
@@ -111,6 +119,15 @@ def read_text_side(file: Path, metadata: Mapping[str, Any]) -> tuple[StandardVoc
         built.to_str(), file, f"the GGUF's own, {own.get('pre') or own['model']}", named, {}
     )
     return vocabulary, Declared({}, {}, frozenset(end_tokens), defaults)
+
+
+def templates_of(file: str, metadata: Mapping[str, Any]) -> list[tuple[str, str] | None]:
+    """For chats and for tools, each as an origin and a source."""
+    sources = (metadata.get(f"tokenizer.chat_template{name}") for name in ("", ".tool_use"))
+    found = [(file, source) if isinstance(source, str) and source.strip() else None for source in sources]
+    if not found[0] and file.startswith("sha256-") and metadata.get("general.architecture") == "gemma3":
+        found[0] = "Gemma 3's usual one", _GEMMA3_CHAT  # Ollama keeps its own apart, in Go's language
+    return found
 
 
 def _build(file: Path, own: Mapping[str, Any], tokens: Sequence[str]) -> tokenizers.Tokenizer:

@@ -7,7 +7,7 @@ from download.folder import Folder
 from inference.checkpoints.gguf.header import read_header
 from inference.errors import ModelError
 from inference.text.declared import Declared, find_template, read_declared, template_in
-from inference.text.gguf import read_text_side
+from inference.text.gguf import read_text_side, templates_of
 from inference.text.hosted import HostedVocabulary
 from inference.text.own_code import STOCK_FILES, OwnClass, fetch_code, fetch_vocabulary_files, find_own_class
 from inference.text.prompts import ChatFormat
@@ -40,10 +40,7 @@ def open_tokenizer(
     if folder.gguf:
         metadata = read_header(folder, folder.gguf).metadata
         vocabulary, declared = read_text_side(folder.path / folder.gguf, metadata)
-        sources = (metadata.get(f"tokenizer.chat_template{name}") for name in ("", ".tool_use"))
-        found, for_tools = (
-            (folder.gguf, source) if isinstance(source, str) and source.strip() else None for source in sources
-        )
+        found, for_tools = templates_of(folder.gguf, metadata)
         return _with_templates(vocabulary, declared, *((override, None) if override else (found, for_tools)))
 
     declared = read_declared(folder)

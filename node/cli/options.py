@@ -27,7 +27,11 @@ InterfaceOption = Annotated[
 ]
 ModelOption = Annotated[
     list[str] | None,
-    option("--model", "Load at start: a Hub id, an alias or a folder, with optional :q4. Repeatable.", metavar="M"),
+    option(
+        "--model",
+        "Load at start: a Hub id, an alias, a folder or a GGUF file, with optional :q4. Repeatable.",
+        metavar="M",
+    ),
 ]
 ModelsDirOption = Annotated[
     list[Path] | None, option("--models-dir", "Also look for models in this folder. Repeatable.", metavar="DIR")

@@ -15,6 +15,7 @@ from typing import Any
 
 from download.errors import BadNameError, NotFoundError
 from download.folder import Folder
+from download.ggufs import parts_of
 from download.library import ALIASES
 from download.names import PRECISIONS, ModelName
 from download.places import Copy
@@ -47,7 +48,7 @@ class OpenModel:
             return ""
         return (
             f"{self.name} has no chat template, so chats use a plain User/Assistant form. "
-            "It is probably a base model: use its instruct version, or give one with --chat-template."
+            "If it is a base model, use its instruct version; else give one with --chat-template."
         )
 
 
@@ -173,7 +174,8 @@ class Catalog:
             else:
                 return copy
         others = self._library.find(replace(name, variant=None)) if name.variant and not copies else []
-        if others and not any(copy.variant for copy in others):
+        may_be_on_the_hub = download and parts_of(f"{name.variant}.gguf")[1]
+        if others and not (may_be_on_the_hub or any(copy.variant for copy in others)):
             tags = ", ".join(f":{tag}" for tag in PRECISIONS)
             raise BadNameError(
                 f":{name.variant} is not a precision, and {name.repo} has no GGUF files here. "

@@ -31,7 +31,8 @@ def costs_of(checkpoint: Checkpoint, precision: Precision) -> ModelCosts:
 
 
 def demand_for(name: ModelName, checkpoint: Checkpoint, copy: Copy) -> Demand:
-    precision = Precision(name.tag.lower()) if name.tag else checkpoint.precision
+    names_the_file = name.tag and name.tag.lower() == copy.variant.lower()  # an F16 file may hold MXFP4 experts
+    precision = Precision(name.tag.lower()) if name.tag and not names_the_file else checkpoint.precision
     costs = costs_of(checkpoint, precision)
     others = {
         str(replace(name, tag=tag)): costs_of(checkpoint, tag) for tag in (Precision.BF16, Precision.Q8, Precision.Q4)

@@ -36,12 +36,20 @@ def _remembered(read: Callable[..., T], count: int) -> Callable[..., T]:
     locks: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
 
     @lru_cache(count)
-    def stamped(path: Path, stamp: object, **options: Any) -> T:
-        return read(Folder(path), **options)
+    def stamped(path: Path, stamp: object, **options: Any) -> T | ModelError:
+        try:
+            return read(Folder(path), **options)
+        except ModelError as error:
+            if not Folder(path).gguf:
+                raise
+            return type(error)(*error.args)  # a header takes up to a second, and every listing asks
 
     def recall(path: Path, **options: Any) -> T:
         with locks[path]:
-            return stamped(path, Folder(path).stamp(), **options)
+            found = stamped(path, Folder(path).stamp(), **options)
+        if isinstance(found, ModelError):
+            raise type(found)(*found.args)
+        return found
 
     return recall
 

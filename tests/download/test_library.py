@@ -92,3 +92,20 @@ def test_a_miss_lists_the_places_and_near_matches(tmp_path):
     message = library.describe_miss(ModelName("genz-70b"))
     assert f"{tmp_path}/shelf, {tmp_path}/cache" in message and message.endswith("here: org/Genz-70b-GPTQ.")
     assert len(library.copies()) == 2
+
+
+def test_a_variant_picks_its_file_among_splits_and_side_files(tmp_path):
+    library, snapshot = Library(caches=[tmp_path]), tmp_path / "models--org--M-GGUF/snapshots/abc"
+    for name in ("M-UD-Q4_K_M", "M-Q8_0", "M-F16", "mtp-M-Q4_0", "M-imatrix", "mmproj-BF16"):
+        put(snapshot, f"{name}.gguf")
+    for number in (1, 2):
+        put(snapshot / "M-Q6_K", f"M-Q6_K-0000{number}-of-00002.gguf")
+    firsts = {
+        "": "M-UD-Q4_K_M",
+        ":q4_k_m": "M-UD-Q4_K_M",
+        ":q8": "M-Q8_0",
+        ":F16": "M-F16",
+        ":Q6_K": "M-Q6_K-00001-of-00002",
+    }
+    assert {end: found(library, f"org/M-GGUF{end}")[0].stem for end in firsts} == firsts
+    assert len(found(library, "M-GGUF")) == 4 and not found(library, "M-GGUF:BF16") + found(library, "M-GGUF:Q4_0")

@@ -86,7 +86,7 @@ def test_a_tied_head_may_be_stored_under_either_name(copy):
     ("file", "words"),
     [
         ("model-00001-of-00002.safetensors", r"model\.safetensors\.index\.json is missing"),
-        ("model-Q4_K_M.gguf", r"format of model-Q4_K_M\.gguf is not implemented"),
+        ("model.onnx", r"format of model\.onnx is not implemented"),
     ],
 )
 def test_weights_that_cannot_be_used_are_named(copy, file, words):

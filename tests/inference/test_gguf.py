@@ -5,6 +5,7 @@ import tracemalloc
 import unicodedata
 
 import gguf
+import jinja2
 import numpy as np
 import pytest
 import torch
@@ -12,21 +13,26 @@ import torch
 from download.errors import MissingFileError
 from download.folder import Folder
 from inference.checkpoints.gguf.blocks import BLOCK_TYPES, BlockMatrix
+from inference.checkpoints.gguf.header import read_header
+from inference.checkpoints.gguf.metadata import config_of
 from inference.checkpoints.reader import read_checkpoint
 from inference.checkpoints.tensor import StoredTensor
 from inference.errors import ModelError
+from inference.families import make_spec
 from inference.shard import Shard
 from inference.text.chat import Message
+from inference.text.gguf import templates_of
 from inference.text.opening import open_tokenizer
 from tests.inference.test_text import AWKWARD
 from tests.support import llama_cpp, shards
-from tests.support.families import MAIN, make_family
+from tests.support.families import MAIN, make_family, make_multimodal
 from tests.support.llama_cpp import needs_source
 from tests.support.models import reference, reference_logits
 from tests.support.tokenizers import chat_ids
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 70).tolist()
 CONVERTED = [*MAIN, "phi3-window", "gemma4-experts"]
+SEEING = ["mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"]
 TEXT = "The river rose all night, and by morning the lower road was under water. Nobody there was surprised."
 
 
@@ -56,7 +62,10 @@ def converted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("converted")
     # The converter drops Mistral's window, and Gemma 3's pattern of layers.
     changes = {"mistral": {"sliding_window": None}, "gemma3": {"num_hidden_layers": 6, "layer_types": None}}
-    llama_cpp.convert_tiny([make_family(folder / name, name, **changes.get(name, {})) for name in CONVERTED])
+    llama_cpp.convert_tiny(
+        [make_family(folder / name, name, **changes.get(name, {})) for name in CONVERTED]
+        + [make_multimodal(folder / name, name)[0] for name in SEEING]
+    )
     return folder
 
 
@@ -65,6 +74,27 @@ def converted(tmp_path_factory):
 def test_every_family_from_the_converter_gives_the_logits_of_transformers(converted, name):
     got = shards.logits_in_chunks(shards.load(converted / f"{name}.gguf", cuts=[1]), TOKENS, [68, 1, 1])
     np.testing.assert_allclose(got, reference_logits(converted / name, TOKENS), atol=5e-4)
+
+
+@needs_source
+@pytest.mark.parametrize("name", SEEING)
+def test_a_multimodal_model_from_the_converter_is_its_text_model(converted, name):
+    ours, original = (shards.logits_in_chunks(shards.load(converted / f), TOKENS, [70]) for f in (f"{name}.gguf", name))
+    np.testing.assert_allclose(ours, original, atol=5e-4)
+
+
+@needs_source
+def test_what_ollamas_converter_leaves_out_of_gemma_3_is_put_back(converted):
+    header = read_header(Folder(converted), "gemma3.gguf")
+    whole = header.metadata | {"gemma3.context_length": 131_072}
+    ollamas = {key: value for key, value in whole.items() if ".rope." not in key} | {
+        "gemma3.final_logit_softcapping": 30
+    }
+    specs = {make_spec("", config_of("", metadata, header.tensors, None)) for metadata in (whole, ollamas)}
+    assert len(specs) == 1
+    source = templates_of("sha256-abc", ollamas)[0][1]
+    text = jinja2.Template(source).render(messages=[{"role": "user", "content": " Hi "}], add_generation_prompt=True)
+    assert text == "<start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\n"
 
 
 @needs_source

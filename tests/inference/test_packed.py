@@ -1,6 +1,7 @@
 """MLX, MXFP4 and compressed-tensors checkpoints, from those formats' own writers."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -159,3 +160,9 @@ def test_integers_from_compressed_tensors(tmp_path, weights):
     compressor.update_config(tmp_path / "model")
     assert_runs_as(tmp_path / "model", expected)
     assert_weights_fit_their_files(tmp_path / "model")
+
+
+def test_an_index_left_from_another_sharding_is_passed_over(tmp_path):
+    whole, path = make_tiny(tmp_path / "a", shard_size="100KB"), make_tiny(tmp_path / "b", shard_size="400KB")
+    shutil.copy(whole / "model.safetensors.index.json", path)
+    assert read(path).fingerprint == read(whole).fingerprint

@@ -1,6 +1,7 @@
 """A tiny seeded checkpoint of each family, with each thing that makes it differ from Llama switched on."""
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.support.models import TINY, make_tiny, save_tiny
@@ -88,6 +89,10 @@ MULTIMODAL = {  # the text model's config, and the vision tower's
     "qwen2_vl": (_MROPE, {"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2}),
     "qwen2_5_vl": (_MROPE, _QWEN_EYES),
     "qwen3_vl": (_MROPE | {"head_dim": 16}, _QWEN_EYES | {"deepstack_visual_indexes": [0]}),
+    "qwen3_vl_moe": (
+        _MROPE | _EXPERTS | {"head_dim": 16, "moe_intermediate_size": 96},
+        _QWEN_EYES | {"deepstack_visual_indexes": [0]},
+    ),
     "qwen3_5": (CASES["qwen3_5"][1], _QWEN_EYES),
     "qwen3_5_moe": (CASES["qwen3_5_moe"][1], _QWEN_EYES),
     "gemma3": (_GEMMA3, _EYES),
@@ -106,4 +111,8 @@ def make_multimodal(path, model_type):
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, text_config=TINY | text, vision_config=dict(vision))
     model = AutoModelForImageTextToText.from_config(config).eval()
-    return save_tiny(model, path), model
+    save_tiny(model, path)
+    if model_type == "qwen3_vl_moe":  # published with its experts transposed
+        tensors = load_file(file := path / "model.safetensors")
+        save_file({name: t.mT.contiguous() if ".experts." in name else t for name, t in tensors.items()}, file)
+    return path, model

@@ -12,7 +12,11 @@ from inference.rope import Floats
 
 Fields = dict[str, Any]
 _TYPES = {name: name for name in ("llama", "qwen2", "qwen3", "gemma3", "gemma4", "phi3")} | {
+    "mistral3": "llama",
+    "qwen2vl": "qwen2",
+    "qwen3vl": "qwen3",
     "qwen3moe": "qwen3_moe",
+    "qwen3vlmoe": "qwen3_moe",
     "qwen35": "qwen3_5",
     "qwen35moe": "qwen3_5_moe",
     "gpt-oss": "gpt_oss",
@@ -45,6 +49,7 @@ _FIELDS = {
 }
 _ROPE_FIELDS = {
     "freq_base": "rope_theta",
+    "scale_linear": "factor",
     "scaling.factor": "factor",
     "scaling.original_context_length": "original_max_position_embeddings",
     "scaling.yarn_beta_fast": "beta_fast",
@@ -86,6 +91,7 @@ def config_of(
     for key in (key for key in _UNIMPLEMENTED if own.get(key)):
         raise ModelError(f"{where} sets {prefix}{key}, which is not implemented. Choose another model.")
     try:
+        own = _mend_ollamas(architecture, own, tensors)
         fields = {field: own[key] for key, field in _FIELDS.items() if key in own} | {
             "model_type": _TYPES[architecture],
             "num_hidden_layers": own["block_count"] - own.get("nextn_predict_layers", 0),
@@ -112,6 +118,20 @@ def config_of(
         ) from error
 
 
+def _mend_ollamas(architecture: str, own: Fields, tensors: Mapping[str, Entry]) -> Fields:
+    """Ollama has a converter of its own, which leaves out or changes some keys."""
+    if architecture == "gemma3" and ("rope.freq_base" not in own or any(name.startswith("v.") for name in tensors)):
+        bases = {
+            "rope.freq_base": own.get("rope.global.freq_base", 1e6),
+            "rope.freq_base_swa": own.get("rope.local.freq_base", 1e4),
+        }
+        scaling = {"rope.scaling.factor": 8.0} if own["context_length"] >= 131_072 else {}  # all but the 1B model
+        return bases | scaling | own | {"final_logit_softcapping": 0}
+    if architecture.startswith("qwen35"):
+        return own | {"attention.head_count_kv": int(np.max(own["attention.head_count_kv"]))}
+    return own
+
+
 def _particulars(fields: Fields, own: Fields, rope: Fields, tensors: Mapping[str, Entry]) -> Fields:
     """What the converter leaves out, because llama.cpp knows it of the architecture."""
     layers, pattern = fields["num_hidden_layers"], own.get("attention.sliding_window_pattern")
@@ -125,7 +145,7 @@ def _particulars(fields: Fields, own: Fields, rope: Fields, tensors: Mapping[str
         case "qwen3_5" | "qwen3_5_moe":
             recurrent = own.get("attention.recurrent_layers") or []
             types = {"layer_types": [LINEAR if linear else FULL for linear in recurrent[:layers]]}
-            tiled = own["ssm.group_count"] != own["ssm.time_step_rank"]
+            tiled = own["ssm.group_count"] != own["ssm.time_step_rank"] and own.get("ssm.v_head_reordered", True)
             return types | {
                 "linear_value_head_dim": own["ssm.inner_size"] // own["ssm.time_step_rank"],
                 "value_heads_tiled": tiled,

@@ -50,6 +50,7 @@ _DELTA = {
 _WHOLE = {
     "attn_sinks.weight": "self_attn.sinks",
     "ssm_a": "linear_attn.A_log",
+    "ssm_dt": "linear_attn.dt_bias",
     "ssm_dt.bias": "linear_attn.dt_bias",
     "layer_output_scale.weight": "layer_scalar",
     "ffn_gate_inp.scale": "router.scale",

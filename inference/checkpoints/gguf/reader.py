@@ -25,7 +25,7 @@ from inference.rope import Floats
 from inference.spec import ModelSpec, Precision
 
 _LAYER = re.compile(r"blk\.(\d+)\.(.+)")
-_OTHER_SENSES = ("v.", "a.", "mm.")  # Ollama's files hold them too
+_OTHER_SENSES = ("v.", "a.", "mm.", "mtp.")  # Ollama's files hold them too
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _canonical(
             part = _Logarithm(**vars(part))
         elif own.endswith("shared_expert_gate.weight") and len(part.shape) == 1:
             part = replace(part, shape=(1, *part.shape))
-        elif metadata["general.architecture"] == "llama" and own.startswith(("self_attn.q_proj", "self_attn.k_proj")):
+        elif spec.family in ("llama", "mixtral") and own.startswith(("self_attn.q_proj", "self_attn.k_proj")):
             head_dim = spec.attentions[0].head_dim
             part = replace(part, paired_head_dim=head_dim * (part.shape[0] % head_dim == 0))
         if not is_unused(own := f"layers.{index}.{own}", spec):
