@@ -15,7 +15,7 @@ from inference.families import FAMILIES
 from inference.footprint import footprint
 from inference.shard import Shard
 from inference.spec import Precision
-from inference.step import Segment
+from inference.step import Segment, StateAction, StateOp, Step
 from tests.support import shards
 from tests.support.families import CASES, MAIN, MULTIMODAL, ROPE_SWITCH, make_family, make_multimodal
 from tests.support.models import reference_logits
@@ -59,6 +59,23 @@ def test_tuned_logits_do_not_depend_on_cuts_chunks_threads_slots_or_company(fami
     np.testing.assert_array_equal(shards.logits_in_chunks(split, TOKENS, CHUNKS, slot=1), alone)
     other, own = Segment(1, 0, (9, 8, 7, 6, 5), (3,), 0, slot=1), Segment(0, 0, tuple(TOKENS[:99]), shards.PAGES, 99)
     np.testing.assert_array_equal(shards.run(split, other, own), alone[:99])
+
+
+@pytest.mark.parametrize("precision", ["f32", "q8"])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
+def test_wrong_guesses_leave_no_mark_and_a_snapshot_resumes_in_another_slot(family, name, precision):
+    def forward(start, tokens, ops=(), **more):
+        step = Step(0, (Segment(0, start, tuple(tokens), shards.PAGES, len(tokens), **more),), {}, ops)
+        return shard.logits(shard.forward(step))
+
+    (shard,) = shards.load(family(name), precision)
+    expected = forward(0, TOKENS[:90], slot=2)
+    forward(0, TOKENS[:60])
+    forward(60, [*TOKENS[60:64], 1, 2, 3], (StateOp(StateAction.SNAPSHOT, 0, 1),), passing=3)
+    np.testing.assert_allclose(forward(64, TOKENS[64:90]), expected[64:], atol=1e-4)
+    shard.forward(Step(0, (Segment(1, 0, (7,) * 90, (10, 11, 12), 0, slot=2),)))
+    restored = forward(64, TOKENS[64:90], (StateOp(StateAction.RESTORE, 2, 1),), slot=2)
+    np.testing.assert_allclose(restored, expected[64:], atol=1e-4)
 
 
 @pytest.mark.parametrize("model_type", MULTIMODAL)

@@ -84,6 +84,14 @@ def test_a_multimodal_model_from_the_converter_is_its_text_model(converted, name
 
 
 @needs_source
+@pytest.mark.parametrize("key", ["rope.scaling_beta", "rope.scaling.yarn_log_multiplier", "pooling_type"])
+def test_metadata_that_would_change_the_arithmetic_is_refused_by_name(converted, key):
+    header = read_header(Folder(converted), "llama.gguf")
+    with pytest.raises(ModelError, match=key):
+        config_of("", header.metadata | {f"llama.{key}": 1}, header.tensors, None)
+
+
+@needs_source
 def test_what_ollamas_converter_leaves_out_of_gemma_3_is_put_back(converted):
     header = read_header(Folder(converted), "gemma3.gguf")
     whole = header.metadata | {"gemma3.context_length": 131_072}

@@ -60,6 +60,8 @@ _ROPE_FIELDS = {
 }
 _UNIMPLEMENTED = (
     "rope.scaling.yarn_log_multiplier",
+    "rope.scaling_beta",  # Ollama's name for attention.temperature_scale
+    "pooling_type",  # of a model that makes embeddings
     "attention.max_alibi_bias",
     "embedding_scale",
     "residual_scale",
