@@ -40,9 +40,9 @@ def continuation(path, tokens, length):
 @pytest.mark.parametrize("name", MAIN[1:])
 def test_two_nodes_batch_cache_and_guess_without_changing_an_answer(nodes, shelf, name):
     def check(prompt):
-        answer = continuation(shelf / name, prompt, 32)
+        answer = continuation(shelf / name, prompt, 48)
         reply = nodes[1].api.completions.create(
-            model=f"{name}:f32", prompt=prompt, max_tokens=32, temperature=0, logit_bias={"257": -100}
+            model=f"{name}:f32", prompt=prompt, max_tokens=48, temperature=0, logit_bias={"257": -100}
         )
         assert reply.choices[0].text == tokenizer.decode(answer, skip_special_tokens=True)
         return answer, reply.usage.prompt_tokens_details.cached_tokens
@@ -50,7 +50,7 @@ def test_two_nodes_batch_cache_and_guess_without_changing_an_answer(nodes, shelf
     tokenizer = reference(shelf / name)[1]
     first = tokenizer.encode(PROMPT)
     answer, _ = check(first)
-    assert check([*first, *answer, 7])[1] == 160
+    assert check([*first, *answer, 7])[1] == 160  # far enough from the end that no run of guesses skips that page
     # Every token has come before, so there is always a guess. Phi-3 changes its angles during this answer.
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(check, [[*range(256), *first[:50]], first[:70], [*first, 9, 9]]))

@@ -26,7 +26,8 @@ CHUNKS = [37, 1, 128, 2, 100, *[1] * 6]  # far past a window, and round its ring
 
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
-    return cache(lambda name: make_family(tmp_path_factory.mktemp(name), name))
+    """In float16, so that the tuned kernels have the same weights, and round only the cache."""
+    return cache(lambda name: make_family(tmp_path_factory.mktemp(name), name, dtype=torch.float16))
 
 
 def typical_error(got, expected):
