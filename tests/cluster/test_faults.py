@@ -100,7 +100,7 @@ def test_a_model_that_no_longer_fits_ends_the_stream_and_returns_with_its_node(l
     assert "desk left the cluster" in last["error"]["message"] and "It needs" in last["error"]["message"]
     with pytest.raises(openai.InternalServerError, match="desk left"):
         attic.ask("endless:q8")
-    assert "desk left" in attic.command("status")
+    wait_for(lambda: "desk left" in attic.command("status"), "the keeper, which looks each second, has the reason")
 
     desk = lab.start("desk", "--no-mdns", "--memory", "78MB", *options)  # it remembers attic, as attic does it
     wait_for(lambda: stages(attic) == [2], "it loads by itself")
