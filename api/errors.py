@@ -20,18 +20,20 @@ class Kind(StrEnum):
     BUSY = "cluster_busy"
     PLAN_LOST = "node_lost"
     WORKER_LOST = "worker_lost"
+    OUT_OF_MEMORY = "out_of_memory"
     UNAVAILABLE = "unavailable"
 
     @property
     def needs_new_plan(self) -> bool:
-        return self in (Kind.PLAN_LOST, Kind.WORKER_LOST)
+        return self in (Kind.PLAN_LOST, Kind.WORKER_LOST, Kind.OUT_OF_MEMORY)
 
     @property
     def status(self) -> int:
         """Clients retry a 5xx, so a fault that will not pass by itself is a 4xx."""
-        passing = dict.fromkeys((Kind.BUSY, Kind.PLAN_LOST, Kind.WORKER_LOST, Kind.UNAVAILABLE), 503)
+        if self.needs_new_plan or self in (Kind.BUSY, Kind.UNAVAILABLE):
+            return 503
         refusals = {Kind.NO_KEY: 401, Kind.FORBIDDEN: 403, Kind.NOT_FOUND: 404, Kind.STALLED: 408, Kind.OVERLOADED: 429}
-        return {**refusals, Kind.NOT_KEPT: 404, Kind.INTERNAL: 500, **passing}.get(self, 400)
+        return {**refusals, Kind.NOT_KEPT: 404, Kind.INTERNAL: 500}.get(self, 400)
 
 
 class Failure(Exception):

@@ -40,6 +40,10 @@ class Kind:
         return self.element == "int"
 
     @property
+    def is_dense(self) -> bool:
+        return self.element not in ("int", "fp8")
+
+    @property
     def name(self) -> str:
         return f"{self.element}{self.bits}-{hashlib.sha256(repr(self).encode()).hexdigest()[:8]}"
 
@@ -47,7 +51,7 @@ class Kind:
     def fields(self) -> dict[str, tuple[int, str]]:
         """What one output has in each tile after its codes: how many, of which type. The names are `Codes`'s."""
         counts = {
-            "scales": (self.element in ("int", "fp8"), self.scale),
+            "scales": (not self.is_dense, self.scale),
             "zeros": (self.zeros, "u8"),
             "offsets": (self.offsets, self.scale),
             "sub_scales": (self.sub and self.span * GROUP // self.sub, "i8"),
@@ -86,12 +90,17 @@ class Form:
         return self.kind.bits
 
     @property
+    def places(self) -> int:
+        """A row's inputs, with the padding."""
+        return self.tiles * self.tile_inputs
+
+    @property
     def tile_bytes(self) -> int:
         """For one output."""
         return self.tile_inputs * self.bits // 8 + sum(n * SCALE_BYTES[kind] for n, kind in self.kind.fields.values())
 
     def matrix_bytes(self, outputs: int) -> int:
-        order_bytes = 4 * self.tiles * self.tile_inputs if self.order else 0
+        order_bytes = 4 * self.places if self.order else 0
         return round_up(outputs, GROUP) * self.tiles * self.tile_bytes + order_bytes
 
 

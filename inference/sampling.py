@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inference.constraints import Constraints
-from inference.errors import StepError
+from inference.errors import not_a_number
 from inference.request import Draw, Finish, Odds, Sampling, Token
 
 _GREEDY_BELOW = 1e-5
@@ -57,7 +57,7 @@ def sample(logits: NDArray[np.float32], draw: Draw, allowed: NDArray[np.bool_] |
 
 def _checked(logits: NDArray[np.float32]) -> NDArray[np.float32]:
     if not np.isfinite(logits.max()):
-        raise StepError("The model's output is not a number. Its weights may be damaged; try it with :f32.")
+        raise not_a_number("The model's output")
     return logits
 
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from inference.adapters.backend import AdaptedBackend
 from inference.adapters.lora import Lora
-from inference.backends.base import Backend, Layers
+from inference.backends.base import Array, Backend, Layers
 from inference.checkpoints.checkpoint import Checkpoint
-from inference.errors import StepError
+from inference.errors import StepError, not_a_number
 from inference.families import FAMILIES
 from inference.families.loading import Loader, Room
 from inference.step import HIDDEN, LAYER_INPUTS, PAGE_TOKENS, STEP_TOKENS, StateAction, Step, Tensor
@@ -39,10 +39,10 @@ class Shard:
             return Loader(backend, spec, index, checkpoint.part(index), self._room)
 
         family = FAMILIES[spec.family]
+        if layers.start == 0:  # first, while there is room to stage the largest matrices
+            self._ends = family.ends(loader(spec.layers))
         self._layers = tuple(family.layer(loader(index), spec.blocks[index]) for index in layers)
         self._ropes = {attention.rope for attention in spec.attentions}
-        if layers.start == 0:
-            self._ends = family.ends(loader(spec.layers))
 
     def forward(self, step: Step) -> Step:
         """The step as the next stage gets it. After the model's last layer, only the rows that the driver wants."""
@@ -52,30 +52,32 @@ class Shard:
         if self._range.start == 0:
             x, inputs = self._ends.embed([token for segment in step.segments for token in segment.tokens])
         else:
-            x = step.tensors[HIDDEN].matrix(step.rows, spec.hidden)
-            inputs = (
-                step.tensors[LAYER_INPUTS].matrix(step.rows, spec.layers * spec.layer_inputs)
-                if spec.layer_inputs
-                else x[:, :0]
-            )
+            x, width = self._received(step, HIDDEN, step.rows, spec.hidden), spec.layers * spec.layer_inputs
+            inputs = self._received(step, LAYER_INPUTS, step.rows, width) if width else x[:, :0]
         layers: Layers = self._layers
         if is_last and not any(segment.outputs for segment in step.segments):
             layers = (*layers[:-1], self._layers[-1].remember)
         self._copy_state(step, StateAction.RESTORE)
-        batch = backend.batch(step.segments, self._ropes)
-        hidden = backend.numpy(backend.through(layers, backend.array(x), backend.array(inputs), batch))
+        x = backend.through(layers, x, inputs, backend.batch(step.segments, self._ropes))
         self._copy_state(step, StateAction.SNAPSHOT)
+        if not np.isfinite(hidden := backend.numpy(x)).all():
+            raise not_a_number(f"The result of layers {self._range.start}-{self._range.stop - 1}")
         if is_last:
             ends = accumulate(len(segment.tokens) for segment in step.segments)
             hidden = np.concatenate([hidden[end - s.outputs : end] for s, end in zip(step.segments, ends, strict=True)])
-        onward = {LAYER_INPUTS: Tensor.of(inputs)} if spec.layer_inputs and not is_last else {}
-        return replace(step, tensors={HIDDEN: Tensor.of(hidden), **onward})
+        tensors = {HIDDEN: Tensor.of(hidden, backend.dtype)}
+        if spec.layer_inputs and not is_last:
+            tensors[LAYER_INPUTS] = step.tensors.get(LAYER_INPUTS) or Tensor.of(backend.numpy(inputs), backend.dtype)
+        return replace(step, tensors=tensors)
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         """One row for each output of a step that has been through every layer."""
-        backend, outputs = self._backend, sum(segment.outputs for segment in step.segments)
-        backend.assign_rows((segment.adapter, segment.outputs) for segment in step.segments)
-        return self._ends.logits(backend.array(step.tensors[HIDDEN].matrix(outputs, self._spec.hidden)))
+        self._backend.assign_rows((segment.adapter, segment.outputs) for segment in step.segments)
+        outputs = sum(segment.outputs for segment in step.segments)
+        return self._ends.logits(self._received(step, HIDDEN, outputs, self._spec.hidden))
+
+    def _received(self, step: Step, name: str, rows: int, columns: int) -> Array:
+        return self._backend.array(step.tensors[name].matrix(rows, columns, self._backend.dtype))
 
     def _copy_state(self, step: Step, action: StateAction) -> None:
         for op in (op for op in step.state_ops if op.action is action):

@@ -10,7 +10,7 @@ from inference.rope import Rope
 
 
 class Precision(StrEnum):
-    """How weights are held in memory. Activations are float32 at every precision."""
+    """How weights are held in memory. Activations have the type that a plan's stages agree on: see pools.py."""
 
     F32 = "f32"
     F16 = "f16"

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inference.errors import StepError
+from inference.floats import STORAGE, narrowed, widened
 
 PAGE_TOKENS = 32
 STEP_TOKENS = 128  # a longer prompt is cut into chunks, so that other streams and cancellations get their turn
@@ -28,18 +29,19 @@ def ring_pages(window: int) -> int:
 
 @dataclass(frozen=True)
 class Tensor:
-    dtype: str
+    dtype: str  # the plan's: f32 or bf16
     shape: tuple[int, ...]
     data: bytes  # row-major, little-endian
 
     @classmethod
-    def of(cls, array: NDArray[np.float32]) -> "Tensor":
-        return cls("f32", array.shape, array.tobytes())
+    def of(cls, array: NDArray[np.float32], dtype: str = "f32") -> "Tensor":
+        return cls(dtype, array.shape, narrowed(array, dtype).tobytes())
 
-    def matrix(self, rows: int, columns: int) -> NDArray[np.float32]:
-        if (self.dtype, self.shape, len(self.data)) != ("f32", (rows, columns), 4 * rows * columns):
-            raise StepError(f"Expected f32 activations of shape {(rows, columns)}, got {self.dtype} {self.shape}.")
-        return np.frombuffer(self.data, np.float32).reshape(rows, columns).copy()
+    def matrix(self, rows: int, columns: int, dtype: str = "f32") -> NDArray[np.float32]:
+        size = np.dtype(STORAGE[dtype]).itemsize * rows * columns
+        if (self.dtype, self.shape, len(self.data)) != (dtype, (rows, columns), size):
+            raise StepError(f"Expected {dtype} activations of shape {(rows, columns)}, got {self.dtype} {self.shape}.")
+        return widened(np.frombuffer(self.data, STORAGE[dtype]).reshape(rows, columns).copy(), dtype)
 
 
 @dataclass(frozen=True)

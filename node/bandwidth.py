@@ -1,6 +1,5 @@
 """How fast this machine reads its memory, which is what limits decoding. A child process measures it, once a day."""
 
-import asyncio
 import socket
 import sys
 import time
@@ -12,7 +11,7 @@ import numpy as np
 from filelock import FileLock
 
 from inference.cache import cache_root, write_whole
-from node.lifeline import python_module
+from node.lifeline import output_of
 from node.resources import probe_memory
 
 _READ_BYTES = 256 * 2**20  # well beyond a home CPU's caches
@@ -38,15 +37,7 @@ async def bandwidth(threads: int) -> float:
         return known
     if probe_memory().available_bytes < 2 * _READ_BYTES:
         return 0
-    command = [*python_module("node.bandwidth"), str(threads)]
-    child = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE, process_group=0)
-    try:
-        output, _ = await child.communicate()
-    finally:
-        with suppress(ProcessLookupError):
-            child.kill()
-        await child.wait()
-    return 0 if child.returncode else int(output)
+    return int(await output_of("node.bandwidth", str(threads)) or 0)
 
 
 def _file(threads: int) -> Path:

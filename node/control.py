@@ -11,8 +11,9 @@ from api.service import Service
 from download.library import Library
 from networking.errors import NetworkError
 from networking.pairing import INVITE_S
-from node.diagnosis import diagnose
+from node.diagnosis import Finding, diagnose
 from node.failures import as_failure
+from node.hardware import Offer
 from node.presence import Presence
 from node.settings import Settings
 
@@ -29,6 +30,7 @@ def make_control_app(
     urls: Callable[[], list[str]],
     library: Library,
     api_key: str | None,
+    offer: Offer,
 ) -> web.Application:
     async def peer_addresses() -> list[str]:
         return list((await presence.network()).membership.own.addresses)
@@ -40,7 +42,10 @@ def make_control_app(
         )
 
     async def doctor(_: web.Request) -> web.Response:
-        return web.json_response({"findings": list(map(vars, diagnose(await presence.network(), settings)))})
+        hardware = Finding(False, f"This node computes on {offer.describe()}", offer.remedy)
+        return web.json_response(
+            {"findings": list(map(vars, [*diagnose(await presence.network(), settings), hardware]))}
+        )
 
     async def leave(_: web.Request) -> web.Response:
         await presence.leave()

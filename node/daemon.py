@@ -26,6 +26,7 @@ from node.gateway.gateway import Gateway
 from node.gateway.models import Models
 from node.gateway.preload import Preloader
 from node.gateway.shelf import Shelf
+from node.hardware import Offer, make_offer
 from node.lifeline import when_parent_ends
 from node.listening import Listener
 from node.models.catalog import Catalog
@@ -34,7 +35,7 @@ from node.models.files import Files
 from node.models.holdings import Holdings
 from node.models.options import ModelOptions
 from node.presence import Presence
-from node.resources import allow_many_open_files, default_threads, disk_cache_bytes, offered_bytes, probe_memory
+from node.resources import allow_many_open_files, default_threads, disk_cache_bytes, probe_memory
 from node.settings import Settings
 from node.state import StateDir
 from node.transport.directory import NetworkDirectory
@@ -72,14 +73,18 @@ async def _run(settings: Settings, asked_to_stop: asyncio.Event, stop: Callable[
     models = ModelOptions.of(settings.models)
     api_key = None if settings.no_api_key else settings.api_key or state.keys().api_key
 
+    offer = await _offer(settings)
+
     async with AsyncExitStack() as stack:
         slot = stack.enter_context(state.slot())
         name = settings.name or socket.gethostname().removesuffix(".local")
-        own = Node(slot.node_id, name, "cpu", _memory_bytes(settings))
+        own = Node(slot.node_id, name, offer.pools)
         files = Files(models)
         catalog, holdings = Catalog(models, files), Holdings(models, files, fetch_for_peers=not settings.open)
         threads, drafts = settings.threads or default_threads(), Drafts(catalog, models.draft)
-        directory = NetworkDirectory(own, ProcessWorkshop(holdings, threads, disk_cache_bytes(settings.disk_cache)))
+        workshop = ProcessWorkshop(holdings, own.pools, threads, disk_cache_bytes(settings.disk_cache))
+        directory = NetworkDirectory(own, workshop)
+        directory.bytes_per_s |= offer.bytes_per_s
         wishes = Wishes(settings.context, settings.spread, speculate=settings.models.draft != "off")
         placement = Placement(directory, wishes, random.Random())
         encoders = await stack.enter_async_context(aclosing(Encoders(threads)))
@@ -106,14 +111,14 @@ async def _run(settings: Settings, asked_to_stop: asyncio.Event, stop: Callable[
         def urls() -> list[str]:
             return listener.urls if listener else []
 
-        control = make_control_app(gateway, presence, settings, urls, models.library, api_key)
+        control = make_control_app(gateway, presence, settings, urls, models.library, api_key, offer)
         await web.UnixSite(await stack.enter_async_context(serving(control)), slot.socket).start()
 
         alone = settings.no_mdns and not network.membership.named and not network.membership.known
         settled = asyncio.gather(measuring, asyncio.sleep(0 if alone else _FINDING_PEERS_S))
         loading = [group.create_task(preloader.run(settled)), group.create_task(keeper.run())]
         if not settings.supervised:
-            report.print_welcome(name, urls(), api_key, network.membership.own.addresses, settings.open)
+            report.print_welcome(name, offer, urls(), api_key, network.membership.own.addresses, settings.open)
             group.create_task(report.print_changes(gateway))
 
         await asked_to_stop.wait()
@@ -140,14 +145,15 @@ async def _hand_over(directory: NetworkDirectory, admission: Admission) -> None:
 
 
 async def _measure_memory(directory: NetworkDirectory, threads: int) -> None:
-    directory.bytes_per_s = await bandwidth(threads)
+    if directory.own.pool("cpu") and (rate := await bandwidth(threads)):
+        directory.bytes_per_s["cpu"] = rate
 
 
-def _memory_bytes(settings: Settings) -> int:
-    memory = probe_memory()
-    offered = offered_bytes(settings.memory, memory)
-    if offered > memory.total_bytes:
+async def _offer(settings: Settings) -> Offer:
+    ram = probe_memory()
+    offer = await make_offer(settings.backend, settings.memory, ram)
+    if any(pool.id == "cpu" and pool.memory_bytes > ram.total_bytes for pool in offer.pools):
         log.warning(
-            "--memory is more than the %s here. A large model will swap or fail.", format_bytes(memory.total_bytes)
+            "--memory is more than the %s here. A large model will swap or fail.", format_bytes(ram.total_bytes)
         )
-    return offered
+    return offer

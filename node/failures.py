@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from api.errors import Failure, Kind
 from api.faults import log_fault
 from download.errors import BadNameError, DamagedFileError, NotFoundError, TransferError
-from inference.errors import InferenceError, ModelError, PromptError, TooLongError
+from inference.errors import InferenceError, ModelError, PromptError, TooLongError, is_out_of_memory
 from networking.errors import NetworkError
 
 _KINDS: dict[type[Exception], Kind] = {
@@ -29,6 +29,8 @@ def as_failure(error: BaseException) -> Failure:
         error = error.exceptions[0]
     if isinstance(error, Failure):
         return error
+    if is_out_of_memory(error):
+        return Failure(Kind.OUT_OF_MEMORY, "It ran out of memory. Close other programs there, or lower --memory.")
     for category, kind in _KINDS.items():
         if isinstance(error, category):
             return Failure(kind, str(error))

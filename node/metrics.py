@@ -77,9 +77,13 @@ class _Snapshot:
         yield GaugeMetricFamily("hearth_nodes", "Live members, this one included.", len(nodes))
         yield GaugeMetricFamily("hearth_memory_offered_bytes", "What --memory offers.", nodes[0].memory_bytes)
         yield GaugeMetricFamily(
-            "hearth_memory_leased_bytes", "What models hold of it.", sum(status.leased_bytes.values())
+            "hearth_memory_leased_bytes", "What models hold of it.", sum(lease.memory_bytes for lease in status.leases)
         )
-        yield GaugeMetricFamily("hearth_memory_bytes_per_second", "Measured; 0 until then.", status.speed.bytes_per_s)
+        yield GaugeMetricFamily(
+            "hearth_memory_bytes_per_second",
+            "Of its best pool; 0 until known.",
+            status.speed.bytes_per_s.get(nodes[0].pools[0].id, 0),
+        )
         trips = GaugeMetricFamily("hearth_link_round_trip_seconds", "To each member.", labels=["peer", "name"])
         for node in nodes:
             if link := status.speed.links.get(node.id):

@@ -32,9 +32,28 @@ def overview(directory: NetworkDirectory, survey: Survey, waiting: Mapping[str, 
 
 
 def _node(node: Node, survey: Survey) -> dict[str, Any]:
-    speed = survey.statuses[node].speed if node in survey.statuses else Speed()
-    links = {node_id: vars(link) for node_id, link in speed.links.items()}
-    return {**vars(node), "memory_bytes_per_s": speed.bytes_per_s or None, "links": links}
+    status = survey.statuses.get(node)
+    speed, leases, ceilings = (status.speed, status.leases, status.ceilings) if status else (Speed(), (), {})
+    pools = [
+        {
+            "id": pool.id,
+            "backend": pool.backend,
+            "label": pool.label,
+            "memory_bytes": ceilings.get(pool.id, pool.memory_bytes),
+            "leased_bytes": sum(lease.memory_bytes for lease in leases if lease.pool == pool.id),
+            "memory_bytes_per_s": speed.bytes_per_s.get(pool.id),
+        }
+        for pool in node.pools
+    ]
+    return {
+        "id": node.id,
+        "name": node.name,
+        "backend": node.pools[0].backend,
+        "memory_bytes": node.memory_bytes,
+        "memory_bytes_per_s": pools[0]["memory_bytes_per_s"],
+        "pools": pools,
+        "links": {node_id: vars(link) for node_id, link in speed.links.items()},
+    }
 
 
 def _model(deployment: Deployment) -> dict[str, Any]:
@@ -47,12 +66,14 @@ def _model(deployment: Deployment) -> dict[str, Any]:
         "requests": deployment.requests,
         "adapters": [adapter.name for adapter in deployment.blueprint.model.adapters],
         "plan": plan.id,
+        "dtype": blueprint.dtype,
         "draft": blueprint.draft.name if blueprint.draft else "auto" if blueprint.wishes.speculate else "off",
         "decode": {key: value for key, value in vars(tally).items() if key != "stage_s"},
         "stages": [
             {
                 "id": s.node_id,
                 "name": s.node_name,
+                "pool": s.pool,
                 "layers": [s.layers.start, s.layers.stop],
                 "memory_bytes": s.memory_bytes,
                 "decode_s": seconds,

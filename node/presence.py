@@ -17,11 +17,11 @@ from networking.network import Network, connect
 from networking.trust import ClusterKey
 from networking.version import WIRE_VERSION
 from networking.wire.cluster_pb2_grpc import add_ClusterServicer_to_server
-from networking.wire.peer_pb2 import Hello
 from node.acquaintances import Acquaintances
 from node.joining import pair, reachable, until
 from node.settings import Settings
 from node.state import StateDir
+from node.transport.codec import write_node
 from node.transport.directory import NetworkDirectory
 from node.transport.service import ClusterService
 
@@ -51,7 +51,8 @@ class Presence:
 
     async def run(self) -> None:
         own, port = self._directory.own, self._settings.peer_port
-        hello = Hello(wire_version=WIRE_VERSION, run=secrets.token_hex(8), **vars(own))
+        hello = write_node(own)
+        hello.wire_version, hello.run = WIRE_VERSION, secrets.token_hex(8)
         add_services = partial(add_ClusterServicer_to_server, ClusterService(self._directory.host))
         use_mdns, first = not self._settings.no_mdns, True
         while True:

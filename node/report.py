@@ -10,15 +10,19 @@ import segno
 
 from api.service import Service
 from networking.membership import NOT_PAIRED
+from node.hardware import Offer
 from node.terminal import PAIRING_HINT, may_show_keys, members_line, model_lines, nearby_lines, say
 
 _LOOK_EVERY_S = 1
 _ALONE_NOTICE_S = 15
 
 
-def print_welcome(name: str, urls: Sequence[str], api_key: str | None, peers: Sequence[str], is_open: bool) -> None:
+def print_welcome(
+    name: str, offer: Offer, urls: Sequence[str], api_key: str | None, peers: Sequence[str], is_open: bool
+) -> None:
     """The first of `urls` is for this machine, and any others are for the rest of the home."""
     say(f"Hearth node {name} is running. Ctrl-C stops it.")
+    say(f"Backend: {offer.describe()} {offer.remedy}".rstrip())
     if urls:
         say(f"Chat:    {'  '.join(urls)}")
         say(f"API:     {urls[-1]}/v1")

@@ -25,6 +25,7 @@ class Settings:
     state_dir: Path
     name: str | None
     models: ModelSettings
+    backend: str
     memory: str | None
     threads: int | None
     disk_cache: str

@@ -7,6 +7,7 @@ import stat
 import sys
 from typing import Any
 
+from partitioning.plan import label
 from partitioning.units import format_bytes
 
 PAIRING_HINT = "To add a device: run `node invite` here, then `node join CODE` there."
@@ -41,7 +42,10 @@ def log_to_terminal(level: int) -> None:
 
 
 def members_line(cluster: dict[str, Any]) -> str:
-    names = [f"{node['name']} ({node['backend']}, {format_bytes(node['memory_bytes'])})" for node in cluster["nodes"]]
+    def pools(node: dict[str, Any]) -> str:
+        return " + ".join(f"{pool['id']}, {format_bytes(pool['memory_bytes'])}" for pool in node["pools"])
+
+    names = [f"{node['name']} ({pools(node)})" for node in cluster["nodes"]]
     return one_line(f"Cluster: {', '.join(names)}" + (", this node alone" if len(names) == 1 else ""))
 
 
@@ -55,7 +59,10 @@ def nearby_lines(cluster: dict[str, Any]) -> list[str]:
 def model_lines(cluster: dict[str, Any]) -> list[str]:
     lines = []
     for model in cluster["models"]:
-        details = [f"{stage['name']} layers {stage['layers'][0]}-{stage['layers'][1] - 1}" for stage in model["stages"]]
+        details = [
+            f"{label(stage['name'], stage['pool'])} layers {stage['layers'][0]}-{stage['layers'][1] - 1}"
+            for stage in model["stages"]
+        ]
         details += [f"draft {model['draft']}"] if model.get("draft", "off") not in ("auto", "off") else []
         layout = f" on {', '.join(details)}; context {model['context']};" if details else ":"
         lines.append(one_line(f"Model:   {model['id']} {model['state']}{layout} {model['reason']}"))

@@ -1,7 +1,8 @@
 """The values that go into and come out of planning."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -12,13 +13,29 @@ class Link:
 
 @dataclass(frozen=True)
 class Device:
-    id: str
+    """One of a node's pools of memory."""
+
+    id: str  # the node's
     name: str
     memory_bytes: int
     layers: frozenset[int] | None = None  # those whose files it has, if not all
     can_drive: bool = True  # it has the embedding and the head
     bytes_per_s: float = 0  # at which it reads its memory; 0 if that is not known
-    links: Mapping[str, Link] = field(default_factory=dict, hash=False)  # by the other device's id
+    links: Mapping[str, Link] = field(default_factory=dict, hash=False)  # by the other node's id
+    pool: str = "cpu"
+    backend: str = "cpu"
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.id, self.pool
+
+    @property
+    def label(self) -> str:
+        return label(self.name, self.pool)
+
+
+def label(node_name: str, pool: str) -> str:
+    return node_name if pool == "cpu" else f"{node_name} ({pool})"
 
 
 @dataclass(frozen=True)
@@ -39,7 +56,7 @@ class LayerCost:
 
 @dataclass(frozen=True)
 class ModelCosts:
-    """What a model takes in memory at one precision."""
+    """What a model takes in memory at one precision, on the CPU unless it came from `on`."""
 
     layers: tuple[LayerCost, ...]
     driver_bytes: int  # embedding, output head and logits: the first stage only
@@ -50,6 +67,12 @@ class ModelCosts:
     head_bytes: int = 0  # the part of `driver_bytes` that is read for every token
     hop_bytes: int = 0  # one token's activations
     fewest_slots: int = 1
+    drag: float = 1  # how many times as long as reading its weights a token takes
+    elsewhere: "Callable[[str], ModelCosts] | None" = field(default=None, compare=False)  # by back end
+
+    def on(self, device: Device) -> "ModelCosts":
+        """Each back end holds weights in a way of its own."""
+        return self.elsewhere(device.backend) if self.elsewhere and device.backend != "cpu" else self
 
     def pool_tokens(self, context: int) -> int:
         return -(-context // self.page_tokens) * self.page_tokens
@@ -64,7 +87,12 @@ class ModelCosts:
         tokens = self.pool_tokens(context)
         return [layer.weight_bytes + layer.state_bytes(context, tokens, self.fewest_slots) for layer in self.layers]
 
-    @property
+    @cached_property
+    def read_bytes(self) -> int:
+        """Of the layers, for a token."""
+        return sum(layer.weight_bytes - layer.unread_bytes for layer in self.layers)
+
+    @cached_property
     def cuts(self) -> frozenset[int]:
         """Where one stage may end and the next begin."""
         return frozenset([*(index for index, layer in enumerate(self.layers) if layer.may_start), len(self.layers)])
@@ -80,6 +108,15 @@ class Stage:
     node_name: str
     layers: range
     memory_bytes: int
+    pool: str = "cpu"
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.node_id, self.pool
+
+    @property
+    def label(self) -> str:
+        return label(self.node_name, self.pool)
 
 
 @dataclass(frozen=True)
@@ -92,3 +129,8 @@ class Plan:
     kv_tokens: int  # the size of the KV pool, the same on every stage
     reason: str
     slots: int = 0  # likewise; none if every layer uses pages
+
+    @property
+    def one_stage_a_node(self) -> list[Stage]:
+        """For what is said to a node once, however many of its pools take part."""
+        return list({stage.node_id: stage for stage in self.stages}.values())

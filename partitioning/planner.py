@@ -1,7 +1,7 @@
 """Choosing the context, the devices and the size of the KV pool."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations, islice
 
 from partitioning import dealing, speed
@@ -12,7 +12,7 @@ SHORTEST_CONTEXT = 512  # a plan is not shortened below this unless the user ask
 CONTEXT_STEP = 256
 MOST_CONTEXTS_POOLED = 4
 MOST_SLOTS = 24
-# The share of a set's time for a token that another must beat: one of the same size, and one with a further device.
+# The share of a ring's time for a token that another must beat: one on as many nodes, and one on more.
 _BEYOND_NOISE, _CLEARLY_FASTER = 0.9, 0.75
 _WORTH_MOVING_S = 0.003
 _SETS_TRIED = 128  # of each size, those with the fastest devices first
@@ -42,29 +42,34 @@ def choose_context(devices: Sequence[Device], costs: ModelCosts, requested: int 
 
 
 def make_plan(plan_id: str, devices: Sequence[Device], costs: ModelCosts, context: int, *, spread: bool) -> Plan | None:
-    """The fastest of the fewest devices, or with `spread` as many as can take a layer. None if it does not fit."""
+    """The fastest of the fewest nodes, or with `spread` as many as can take a layer. None if it does not fit."""
     devices = (rated := speed.with_rates(devices)) or devices
+    if spread and fits(best_of_each := _without_reserves(devices, costs), costs, context):
+        devices = best_of_each
     if (line_up := _line_up(devices, costs, context)) is None:
         return None
+
+    def deal(ring: Sequence[Device]) -> list[range]:
+        return _deal(ring, costs, context, by_speed=not spread)
+
     ranked, needed = line_up
     wider = [ranked[:count] for count in range(len(ranked), len(needed), -1)] if spread else []
-    ring, why = next(ring for ring in [*wider, needed] if _deal(ring, costs, context)), ""
+    ring, why = next(ring for ring in [*wider, needed] if deal(ring)), ""
     if rated and not spread:
         ring, why = _fastest(ring, devices, costs, context)
-    if (ordered := speed.in_best_order(ring, costs)) != ring and _deal(ordered, costs, context):
+    if (ordered := speed.in_best_order(ring, costs)) != ring and deal(ordered):
         ring, why = ordered, f"{why}; ordered by link times"
 
-    ranges, layer_bytes = _deal(ring, costs, context), costs.layer_bytes(context)
-    loads = [sum(layer_bytes[layer] for layer in layers) for layers in ranges]
-    spare = [room.size_bytes - load for room, load in zip(_rooms(ring, costs, context), loads, strict=True)]
+    ranges, rooms = deal(ring), _rooms(ring, costs, context)
+    spare = [
+        room.size_bytes - sum(room.layer_bytes[own.start : own.stop]) for room, own in zip(rooms, ranges, strict=True)
+    ]
 
-    def state_bytes(layers: range, tokens: int, slots: int) -> int:
-        return sum(costs.layers[layer].state_bytes(context, tokens, slots) for layer in layers)
+    def state_bytes(index: int, tokens: int, slots: int) -> int:
+        return sum(costs.on(ring[index]).layers[layer].state_bytes(context, tokens, slots) for layer in ranges[index])
 
     def affordable(tokens: int, slots: int) -> int:
-        return min(
-            size // 4 // max(state_bytes(layers, tokens, slots), 1) for size, layers in zip(spare, ranges, strict=True)
-        )
+        return min(size // 4 // max(state_bytes(index, tokens, slots), 1) for index, size in enumerate(spare))
 
     # More state lets long conversations run side by side. It leaves at least half of what is spare to other models.
     one_context, has_slots = costs.pool_tokens(context), any(layer.in_slots(context) for layer in costs.layers)
@@ -72,11 +77,12 @@ def make_plan(plan_id: str, devices: Sequence[Device], costs: ModelCosts, contex
     extra_slots = min(affordable(0, 1), MOST_SLOTS - costs.fewest_slots)
 
     stages = tuple(
-        Stage(d.id, d.name, layers, d.memory_bytes - size + state_bytes(layers, extra_tokens, extra_slots))
-        for d, layers, size in zip(ring, ranges, spare, strict=True)
+        Stage(d.id, d.name, ranges[i], d.memory_bytes - spare[i] + state_bytes(i, extra_tokens, extra_slots), d.pool)
+        for i, d in enumerate(ring)
     )
-    left_out = [device for device in ranked if device not in ring]
-    reason = _reason(stages, left_out, costs, spread) if spread or len(ring) == len(needed) else _one_more(needed)
+    left_out = list({device.id: device for device in ranked if device.id not in _nodes(ring)}.values())
+    more = not spread and len(_nodes(ring)) > len(_nodes(needed))
+    reason = _faster_on_more(needed, ring) if more else _reason(ring, left_out, costs, spread)
     return Plan(
         plan_id,
         stages,
@@ -87,77 +93,128 @@ def make_plan(plan_id: str, devices: Sequence[Device], costs: ModelCosts, contex
     )
 
 
+def token_s(plan: Plan, devices: Sequence[Device], costs: ModelCosts) -> float:
+    """An estimate; 0 if the speed of its devices is not known."""
+    by_key = {device.key: device for device in speed.with_rates(devices)}
+    if any(stage.key not in by_key for stage in plan.stages):
+        return 0
+    ring, shares = (
+        [by_key[stage.key] for stage in plan.stages],
+        [len(s.layers) / len(costs.layers) for s in plan.stages],
+    )
+    return speed.token_s(ring, shares, costs)
+
+
 def is_clearly_faster(new: Plan, old: Plan, devices: Sequence[Device], costs: ModelCosts) -> bool:
     """By enough to be worth loading the model again."""
-    by_id = {device.id: device for device in speed.with_rates(devices)}
-    if any(stage.node_id not in by_id for stage in old.stages):
-        return False
-    new_s, old_s = (speed.token_s([by_id[s.node_id] for s in plan.stages], costs, plan.context) for plan in (new, old))
-    return new_s < min(_CLEARLY_FASTER * old_s, old_s - _WORTH_MOVING_S)
+    old_s = token_s(old, devices, costs)
+    return token_s(new, devices, costs) < min(_CLEARLY_FASTER * old_s, old_s - _WORTH_MOVING_S)
+
+
+def _nodes(devices: Sequence[Device]) -> set[str]:
+    return {device.id for device in devices}
+
+
+def _without_reserves(devices: Sequence[Device], costs: ModelCosts) -> list[Device]:
+    """Without those that are clearly slower than another in the same node, as its RAM is beside its GPU."""
+    by_node = ([device for device in devices if device.id == node] for node in _nodes(devices))
+    return [device for own in by_node for device, tier in zip(own, speed.tiers(own, costs), strict=True) if not tier]
 
 
 def _line_up(devices: Sequence[Device], costs: ModelCosts, context: int) -> tuple[list[Device], list[Device]] | None:
     """The devices by memory with the driver first, and the fewest of them that hold the model, in ring order."""
-    by_memory = sorted(devices, key=lambda device: (-device.memory_bytes, device.id))
+    by_memory = sorted(devices, key=lambda device: (-device.memory_bytes, device.key))
     for driver in (device for device in by_memory if device.can_drive):
         others = sorted((d for d in by_memory if d is not driver), key=lambda d: min(d.layers or (), default=0))
         ranked = [driver, *others]
-        if needed := dealing.fewest(costs.layer_bytes(context), _rooms(ranked, costs, context)):
+        if needed := dealing.fewest(_rooms(ranked, costs, context)):
             return ranked, [ranked[index] for index in needed]
-        if all(device.layers is None for device in devices):
-            break  # a smaller driver can help only by the layers that it holds
+        if all(device.layers is None and device.backend == driver.backend for device in devices):
+            break  # a smaller driver can help only by the layers that it holds, or by how it holds the head
     return None
 
 
-def _rooms(ring: Sequence[Device], costs: ModelCosts, context: int) -> list[dealing.Room]:
-    cuts = costs.cuts
-    return [
-        dealing.Room(d.memory_bytes - costs.fixed_bytes(context, driver=d is ring[0]), d.layers, cuts) for d in ring
-    ]
+def _rooms(ring: Sequence[Device], costs: ModelCosts, context: int, by_speed: bool = False) -> list[dealing.Room]:
+    def room(device: Device, tier: int) -> dealing.Room:
+        own = costs.on(device)
+        size_bytes = device.memory_bytes - own.fixed_bytes(context, driver=device is ring[0])
+        return dealing.Room(size_bytes, own.layer_bytes(context), device.layers, costs.cuts, tier)
+
+    return list(map(room, ring, speed.tiers(ring, costs) if by_speed else [0] * len(ring)))
 
 
-def _deal(ring: Sequence[Device], costs: ModelCosts, context: int) -> list[range]:
+def _deal(ring: Sequence[Device], costs: ModelCosts, context: int, by_speed: bool = False) -> list[range]:
     """Empty unless every device can have some layers."""
-    return dealing.in_proportion(costs.layer_bytes(context), _rooms(ring, costs, context)) or []
+    return dealing.deal(_rooms(ring, costs, context, by_speed)) or []
 
 
 def _fastest(
     roomiest: list[Device], devices: Sequence[Device], costs: ModelCosts, context: int
 ) -> tuple[list[Device], str]:
-    """Of the sets as small as `roomiest`, or one device larger, the fastest; and the figures for that choice."""
+    """The fastest ring that is worth its further nodes, if it has any; and the figures for that choice."""
 
-    def token_s(ring: Sequence[Device]) -> float:
-        return speed.token_s(speed.in_best_order(ring, costs, thorough=False), costs, context)
+    def ring_s(ring: Sequence[Device]) -> float:
+        ordered = speed.in_best_order(ring, costs, thorough=False)
+        return round(speed.token_s(ordered, speed.likely_shares(ordered, costs, context), costs), 9)  # so equals tie
 
-    best, by_speed = roomiest, sorted(devices, key=lambda device: -device.bytes_per_s)
-    for size, share in ((len(roomiest), _BEYOND_NOISE), (len(roomiest) + 1, _CLEARLY_FASTER)):
-        line_ups = (_line_up(chosen, costs, context) for chosen in islice(combinations(by_speed, size), _SETS_TRIED))
-        limit_s = share * token_s(best)
-        faster = sorted((ring for ring, _ in filter(None, line_ups) if token_s(ring) < limit_s), key=token_s)
+    def share(ring: Sequence[Device], old: Sequence[Device]) -> float:
+        if _nodes(ring) <= _nodes(old):
+            return 1
+        return _CLEARLY_FASTER if len(_nodes(ring)) > len(_nodes(old)) else _BEYOND_NOISE
+
+    best, timed = roomiest, [(ring_s(ring), ring) for ring in _rivals(roomiest, devices, costs, context)]
+    for size in sorted({len(_nodes(ring)) for _, ring in timed}):
+        best_s, alike = ring_s(best), (entry for entry in timed if len(_nodes(entry[1])) == size)
+        faster = (
+            ring for seconds, ring in sorted(alike, key=lambda entry: entry[0]) if seconds < share(ring, best) * best_s
+        )
         best = next((ring for ring in faster if _deal(ring, costs, context)), best)
     if best is roomiest:
         return best, ""
     return best, (
-        f"; chosen for speed: an estimated {1000 * token_s(best):.0f} ms a token, "
-        f"against {1000 * token_s(roomiest):.0f} ms on {' and '.join(device.name for device in roomiest)}"
+        f"; chosen for speed: an estimated {1000 * ring_s(best):.0f} ms a token, "
+        f"against {1000 * ring_s(roomiest):.0f} ms on {' and '.join(device.label for device in roomiest)}"
     )
 
 
-def _one_more(needed: Sequence[Device]) -> str:
-    return f"would fit on {'one node' if len(needed) == 1 else f'{len(needed)} nodes'}, and is faster on one more"
+def _rivals(
+    roomiest: Sequence[Device], devices: Sequence[Device], costs: ModelCosts, context: int
+) -> Iterator[list[Device]]:
+    """Sets as small as `roomiest` or one device larger; and the fastest few of the cluster, and of each node."""
+    by_speed = sorted(devices, key=lambda device: (speed.layers_s(device, costs), -device.memory_bytes, device.key))
+    sets = [chosen for more in (0, 1) for chosen in islice(combinations(by_speed, len(roomiest) + more), _SETS_TRIED)]
+    for nodes in (_nodes(devices), _nodes(roomiest), *({node} for node in sorted(_nodes(devices)))):
+        own = tuple(device for device in by_speed if device.id in nodes)
+        sets += [own[:count] for count in range(1, len(own) + 1)]
+    for chosen in dict.fromkeys(sets):
+        if line_up := _line_up(chosen, costs, context):
+            yield line_up[1]
+            if max(tiers := speed.tiers(chosen, costs)):  # then all of them, with one of the fastest to drive
+                pairs = sorted(zip(tiers, chosen, strict=True), key=lambda pair: (pair[0], -pair[1].memory_bytes))
+                if pairs[0][1].can_drive:
+                    yield [device for _, device in pairs]
 
 
-def _reason(stages: Sequence[Stage], left_out: Sequence[Device], costs: ModelCosts, spread: bool) -> str:
+def _count(devices: Sequence[Device]) -> str:
+    return "one node" if len(_nodes(devices)) == 1 else f"{len(_nodes(devices))} nodes"
+
+
+def _faster_on_more(needed: Sequence[Device], ring: Sequence[Device]) -> str:
+    more = len(_nodes(ring)) - len(_nodes(needed))
+    return f"would fit on {_count(needed)}, and is faster on {'one' if more == 1 else more} more"
+
+
+def _reason(ring: Sequence[Device], left_out: Sequence[Device], costs: ModelCosts, spread: bool) -> str:
     if spread and not left_out:
         return "spread over all nodes on request"
     if spread:
         why = (
             f"there are more nodes than layers{' that can be parted' * (len(costs.cuts) <= len(costs.layers))}"
-            if len(stages) == len(costs.cuts) - 1
+            if len(ring) == len(costs.cuts) - 1
             else "too little memory for a layer, or not its files"
         )
         return f"spread on request, without {', '.join(device.name for device in left_out)}: {why}"
-    reason = "fits on one node" if len(stages) == 1 else f"needs {len(stages)} nodes"
+    reason = f"{'fits on' if len(_nodes(ring)) == 1 else 'needs'} {_count(ring)}"
     if left_out:
         reason += "; each further node would add a hop to every token (--spread uses them all)"
     return reason

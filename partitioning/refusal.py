@@ -15,9 +15,10 @@ def explain_refusal(
     """The numbers, then every remedy that was checked to work. `lighter` holds other precisions by model name."""
     wanted = wanted_context(costs, requested)
     context = wanted if requested else min(wanted, SHORTEST_CONTEXT)
-    weights = sum(layer.weight_bytes for layer in costs.layers) + costs.driver_bytes
-    cache = sum(costs.layer_bytes(context)) + costs.driver_bytes - weights
-    offers = ", ".join(f"{device.name} {format_bytes(device.memory_bytes)}" for device in devices)
+    held = costs.on(max(devices, key=lambda device: device.memory_bytes)) if devices else costs
+    weights = sum(layer.weight_bytes for layer in held.layers) + held.driver_bytes
+    cache = sum(held.layer_bytes(context)) + held.driver_bytes - weights
+    offers = ", ".join(f"{device.label} {format_bytes(device.memory_bytes)}" for device in devices)
 
     remedies = [
         f"ask for {name} (context {longest})"
@@ -28,9 +29,9 @@ def explain_refusal(
         remedies.append(f"start with --context {shorter}")
     remedies.append(f"add one more device that offers {format_bytes(_missing_bytes(devices, costs, context))}")
     return (
-        f"It needs {format_bytes(costs.total_bytes(context))} {'at' if requested else 'even at'} a context of "
+        f"It needs {format_bytes(held.total_bytes(context))} {'at' if requested else 'even at'} a context of "
         f"{context} tokens: {format_bytes(weights)} of weights, {format_bytes(cache)} of KV cache, and "
-        f"{format_bytes(costs.fixed_bytes(context, driver=False))} of working space on each node. "
+        f"{format_bytes(held.fixed_bytes(context, driver=False))} of working space on each node. "
         f"The cluster offers {format_bytes(sum(device.memory_bytes for device in devices))} ({offers}). "
         f"To run it, {', or '.join(remedies)}."
     )

@@ -1,5 +1,6 @@
 """How long a token would take round a ring of devices, from what they have measured."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise, permutations
@@ -9,20 +10,60 @@ from partitioning.plan import Device, ModelCosts
 _STAGE_S = 0.0005  # what a stage's own handling adds to each hop
 _ORDERED_EXACTLY = 7  # devices; more are ordered by nearest neighbour
 _WORTH_REORDERING_S = 0.001
+_CLEARLY_SLOWER = 1.5  # times. Less may be noise, and is no reason to fill one device to the brim
+_PLAIN_BYTES_PER_S = 20e9
 
 
 def with_rates(devices: Sequence[Device]) -> list[Device]:
-    """One that has not measured its memory counts as the slowest that has. Empty if none has."""
-    slowest = min((device.bytes_per_s for device in devices if device.bytes_per_s), default=0)
-    return [replace(device, bytes_per_s=device.bytes_per_s or slowest) for device in devices if slowest]
+    """One that has not measured its memory counts as the slowest of its back end that has. Empty if none has."""
+
+    def guess(device: Device) -> float:
+        alike = (other.bytes_per_s for other in measured if other.backend == device.backend)
+        return min(alike, default=_PLAIN_BYTES_PER_S)
+
+    measured = [device for device in devices if device.bytes_per_s]
+    return [replace(device, bytes_per_s=device.bytes_per_s or guess(device)) for device in devices if measured]
 
 
-def token_s(ring: Sequence[Device], costs: ModelCosts, context: int) -> float:
-    """A decode step reads each weight that it uses once. Layers are taken to be dealt exactly in proportion to room."""
-    rooms = [max(d.memory_bytes - costs.fixed_bytes(context, driver=d is ring[0]), 1) for d in ring]
-    weight_bytes = sum(layer.weight_bytes - layer.unread_bytes for layer in costs.layers)
-    reading_s = sum(weight_bytes * room / sum(rooms) / d.bytes_per_s for d, room in zip(ring, rooms, strict=True))
-    return reading_s + costs.head_bytes / ring[0].bytes_per_s + hops_s(ring, costs)
+def layers_s(device: Device, costs: ModelCosts) -> float:
+    """If it ran them all. A decode step reads each weight that it uses once."""
+    own = costs.on(device)
+    return own.read_bytes * own.drag / device.bytes_per_s
+
+
+def tiers(devices: Sequence[Device], costs: ModelCosts) -> list[int]:
+    """0 for the fastest and those near it, 1 for the fastest of the rest and those near that, and so on."""
+    if not all(device.bytes_per_s for device in devices):
+        return [0] * len(devices)
+    times, starts = [layers_s(device, costs) for device in devices], list[float]()
+    for seconds in sorted(times):
+        if not starts or seconds > _CLEARLY_SLOWER * starts[-1]:
+            starts.append(seconds)
+    return [bisect_right(starts, seconds) - 1 for seconds in times]
+
+
+def token_s(ring: Sequence[Device], shares: Sequence[float], costs: ModelCosts) -> float:
+    """With each device running its share of the layers."""
+    reading_s = sum(share * layers_s(device, costs) for device, share in zip(ring, shares, strict=True))
+    first = costs.on(ring[0])
+    return reading_s + first.head_bytes * first.drag / ring[0].bytes_per_s + hops_s(ring, costs)
+
+
+def likely_shares(ring: Sequence[Device], costs: ModelCosts, context: int) -> list[float]:
+    """Quicker than dealing, as if layers could be cut anywhere: the fastest are full, and equals share by room."""
+
+    def room(device: Device) -> float:
+        own = costs.on(device)
+        room_bytes = device.memory_bytes - own.fixed_bytes(context, driver=device is ring[0])
+        return max(room_bytes, 1) / sum(own.layer_bytes(context))
+
+    rooms, ranks, fillings, left = list(map(room, ring)), tiers(ring, costs), [], 1.0
+    for tier in range(max(ranks) + 1):
+        together = sum(own for own, rank in zip(rooms, ranks, strict=True) if rank == tier)
+        taken = left if tier == max(ranks) else min(left, together)
+        left -= taken
+        fillings.append(taken / together)
+    return [own * fillings[rank] for own, rank in zip(rooms, ranks, strict=True)]
 
 
 def hops_s(ring: Sequence[Device], costs: ModelCosts) -> float:
@@ -46,6 +87,8 @@ def in_best_order(ring: Sequence[Device], costs: ModelCosts, thorough: bool = Tr
 
 def _hop_s(a: Device, b: Device, costs: ModelCosts) -> float:
     """A link that nobody has measured yet is taken to be as slow as the slowest of these two devices' others."""
+    if a.id == b.id:
+        return _STAGE_S
     known = a.links.get(b.id) or b.links.get(a.id)
     links = [known] if known else [*a.links.values(), *b.links.values()]
     return _STAGE_S + max((link.round_trip_s / 2 + costs.hop_bytes / link.bytes_per_s for link in links), default=0)

@@ -1,7 +1,11 @@
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
+
+# Triton reads this when it is imported, which `transformers` may do.
+os.environ["TRITON_INTERPRET"] = str(int(not torch.cuda.is_available()))
 
 from tests.support import models
 
@@ -15,6 +19,7 @@ for variable in [name for name in os.environ if name.startswith("HEARTH_")]:
     del os.environ[variable]
 os.environ["HEARTH_DISK_CACHE"] = "off"  # nor the tests' models fill the developer's disk
 os.environ["OLLAMA_MODELS"] = os.devnull
+os.environ["HEARTH_BACKEND"] = "cpu"  # on a machine with a GPU too, unless a test says otherwise
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
@@ -29,9 +34,14 @@ def smol():
     return models.fetch(models.SMOL)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rig", help="Run tests/conformance on this kind of back end only: see tests/support/rigs.py.")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """In a parallel run a file stays on one worker. So do all that use mDNS on loopback, or they would meet."""
     for item in items:
         shared = item.path.name in ("test_pairing.py", "test_membership.py", "test_real_model.py")
-        item.add_marker(pytest.mark.xdist_group("mdns" if shared else item.path.stem))
+        if item.path.parent.name != "conformance":
+            item.add_marker(pytest.mark.xdist_group("mdns" if shared else item.path.stem))

@@ -15,8 +15,8 @@ export function clusterView({ nodes, models, nearby }) {
 
 function modelView(model) {
   const stages = element("ol", "", "stages");
-  for (const { name, layers: [first, end] } of model.stages) {
-    const stage = element("li", `${name}: layers ${first}–${end - 1}`);
+  for (const { name, pool, layers: [first, end] } of model.stages) {
+    const stage = element("li", `${name}${pool === "cpu" ? "" : ` (${pool})`}: layers ${first}–${end - 1}`);
     stage.style.flexGrow = end - first;
     stages.append(stage);
   }

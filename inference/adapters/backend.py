@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from inference.adapters.lora import Lora
 from inference.backends.base import Array, Backend, Bank, Batch, Layers, Linear, Routing, Stored, in_turn
 from inference.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
-from inference.rope import Floats
 
 
 @dataclass(frozen=True)
 class _Change:
     columns: slice  # of the stacked product
-    down: Floats
-    up: Floats
+    down: Array
+    up: Array
 
 
 _Changes = dict[str, list[_Change]]  # by adapter
@@ -33,12 +32,12 @@ class _AdaptedBank:
 
 
 class AdaptedBackend:
-    """The changes are small, so NumPy computes them, in float32, whatever the base's precision."""
+    """The changes are small, and are held as arrays whatever the base's precision."""
 
     def __init__(self, backend: Backend, checkpoint: Checkpoint, adapters: Sequence[Lora]) -> None:
         self._backend, self.adapters = backend, {adapter.fingerprint: adapter for adapter in adapters}
         self._names = {id(tensor): name for name, tensor in checkpoint.tensors.items()}
-        self._tied = checkpoint.spec.tied_head
+        self._tied, self.dtype = checkpoint.spec.tied_head, backend.dtype
         self._rows: list[tuple[str, slice]] = []
         self.kv_cache, self.delta_state, self.copy_slot = backend.kv_cache, backend.delta_state, backend.copy_slot
         self.batch, self.array, self.numpy, self.columns = backend.batch, backend.array, backend.numpy, backend.columns
@@ -73,38 +72,35 @@ class AdaptedBackend:
         return _Adapted(self._backend.load_vocabulary(weight), as_head, as_embedding)
 
     def through(self, layers: Layers, x: Array, inputs: Array, batch: Batch) -> Array:
-        """The back end could not repeat what NumPy does here."""
+        """The back end could not repeat what is done here."""
         return (in_turn if self._rows else self._backend.through)(layers, x, inputs, batch)
 
     def embed(self, tokens: Sequence[int], table: _Adapted) -> Array:
-        y = self.numpy(self._backend.embed(tokens, table.weight))
+        y = self._backend.embed(tokens, table.weight)
         for adapter, rows in self._rows:
             for change in table.lookup_changes.get(adapter, ()):
                 y[rows] += change.down[list(tokens[rows])] @ change.up
-        return self.array(y)
+        return y
 
     def linear(self, x: Array, weight: _Adapted) -> Array:
-        product = self._backend.linear(x, weight.weight)
-        if not (self._rows and weight.changes):
-            return product
-        inputs, y = self.numpy(x), self.numpy(product)
+        y = self._backend.linear(x, weight.weight)
         for adapter, rows in self._rows:
             for change in weight.changes.get(adapter, ()):
-                y[rows, change.columns] += inputs[rows] @ change.down @ change.up
-        return self.array(y)
+                y[rows, change.columns] += x[rows] @ change.down @ change.up
+        return y
 
     def expert_linear(self, x: Array, bank: _AdaptedBank, routing: Routing) -> Array:
-        product = self._backend.expert_linear(x, bank.weight, routing)
+        y = self._backend.expert_linear(x, bank.weight, routing)
         if not (self._rows and any(bank.changes)):
-            return product
-        inputs, y, (sources, experts) = self.numpy(x), self.numpy(product), self.pairs(routing)
+            return y
+        sources, experts = self.pairs(routing)
         for adapter, rows in self._rows:
             own = (rows.start <= sources) & (sources < rows.stop)
             for expert in set(experts[own].tolist()):
                 for change in bank.changes[expert].get(adapter, ()):
-                    copies = own & (experts == expert)
-                    y[copies, change.columns] += inputs[copies] @ change.down @ change.up
-        return self.array(y)
+                    copies = (own & (experts == expert)).nonzero()[0].tolist()
+                    y[copies, change.columns] += x[copies] @ change.down @ change.up
+        return y
 
     def _stacked(self, weights: Sequence[Stored]) -> _Changes:
         return self._changes([self._names[id(weight)] for weight in weights], [weight.shape[0] for weight in weights])
@@ -115,6 +111,8 @@ class AdaptedBackend:
         for name, width in zip(names, widths, strict=True):
             for fingerprint, adapter in self.adapters.items():
                 if pair := adapter.pairs.get(name):
-                    changes.setdefault(fingerprint, []).append(_Change(slice(first, first + width), *pair.read()))
+                    changes.setdefault(fingerprint, []).append(
+                        _Change(slice(first, first + width), *map(self.array, pair.read()))
+                    )
             first += width
         return changes

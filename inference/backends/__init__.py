@@ -1,1 +1,1 @@
-"""The only place that computes with torch or Numba. Importing `base` loads neither."""
+"""The only place that computes with torch, Triton, MLX or Numba. Importing `base` or `choice` loads none of them."""

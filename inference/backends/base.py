@@ -10,8 +10,9 @@ from inference.rope import Rope
 from inference.spec import Activation, Attention, Delta, Experts
 from inference.step import Segment
 
-# Each back end has its own types for these. A family only passes them on, and slices arrays by column.
-Array: TypeAlias = Any  # float32, one row a token
+# Each back end has its own types for these. A family only passes them on, and slices arrays by column;
+# adapters also use @ and +=.
+Array: TypeAlias = Any  # of the back end's `dtype`, one row a token
 Linear: TypeAlias = Any
 Bank: TypeAlias = Any  # a `Linear` for each expert
 Routing: TypeAlias = Any  # the experts that each row goes to, and their weights
@@ -39,6 +40,8 @@ class Stored(Protocol):
 class Backend(Protocol):
     """A back end is made for one precision, and holds each matrix in the form that `held_form` gives for it."""
 
+    dtype: str  # of its arrays: f32, or bf16
+
     def load_linear(self, weights: Sequence[Stored], biases: Sequence[Stored], exact: bool = False) -> Linear:
         """Matrices [outputs, inputs] that share their input, stacked so that one product serves them all.
 
@@ -52,7 +55,7 @@ class Backend(Protocol):
         """An embedding or an output head. One copy serves both `embed` and `linear`."""
 
     def kv_cache(self, spec: Attention, pages: int, slots: int = 0) -> State:
-        """A pool of pages, or with `slots` that many rings of as many. A page takes memory only once it is written."""
+        """A pool of pages, or with `slots` that many rings of as many. On the CPU, only written pages take memory."""
 
     def delta_state(self, spec: Delta, slots: int) -> State: ...
 
@@ -65,7 +68,8 @@ class Backend(Protocol):
 
     def array(self, values: NDArray[np.float32]) -> Array: ...
 
-    def numpy(self, x: Array) -> NDArray[np.float32]: ...
+    def numpy(self, x: Array) -> NDArray[np.float32]:
+        """Here a back end waits for its device."""
 
     def embed(self, tokens: Sequence[int], table: Linear) -> Array: ...
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from inference.checkpoints.tensor import E4M3, FLOATS, StoredTensor
+from inference.checkpoints.tensor import FLOATS, StoredTensor
 from inference.errors import ModelError
+from inference.floats import E4M3
 from inference.forms import FP8, Codes, Kind, Quantised, even_groups
 
 _SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight")  # each multiplies, whatever its name suggests

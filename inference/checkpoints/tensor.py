@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from download.folder import Folder
+from inference.floats import E4M3, widened
 from inference.forms import Form
 from inference.spec import Precision, round_up
 
@@ -30,16 +31,6 @@ DTYPES: dict[str, np.dtype[Any]] = {
     }.items()
 }
 _SAMPLE_BYTES = 256
-
-
-def _e4m3_values() -> NDArray[np.float32]:
-    exponent, mantissa = np.divmod(np.arange(128), 8)
-    sizes = np.ldexp(mantissa / 8 + (exponent > 0), np.maximum(exponent, 1) - 7)
-    sizes[127] = np.nan
-    return np.concatenate([sizes, -sizes]).astype(np.float32)
-
-
-E4M3 = _e4m3_values()
 
 
 @dataclass(frozen=True)
@@ -108,7 +99,7 @@ class StoredTensor:
 
     def widen(self, raw: NDArray[Any]) -> NDArray[np.float32]:
         if self.dtype == "BF16":
-            return np.asarray(np.left_shift(raw, 16, dtype=np.uint32)).view(np.float32)
+            return widened(raw, "bf16")
         if self.dtype == "F8_E8M0":
             return np.asarray(np.exp2(raw - 127.0), np.float32)
         return E4M3[raw] if self.dtype == "F8_E4M3" else raw.astype(np.float32, copy=False)

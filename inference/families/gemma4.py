@@ -15,7 +15,6 @@ from inference.families.gemma3 import DEFAULTS, GemmaLayer, logit_cap
 from inference.families.layer import Ends, Family
 from inference.families.loading import Loader
 from inference.families.mlps import ExpertsBlock
-from inference.rope import Floats
 from inference.spec import Attention, LayerSpec, ModelSpec
 
 
@@ -100,14 +99,16 @@ class Gemma4Ends(Ends):
             self._table = load.table("embed_tokens_per_layer", width)
             self._projection = load.linear(load.spec.hidden, {"per_layer_model_projection": width})
             self._projection_norm = load.norm("per_layer_projection_norm", load.spec.layer_inputs)
+            scales = (load.spec.hidden**-0.5, load.spec.layer_inputs**0.5, 0.5**0.5)
+            self._of_projected, self._of_looked_up, self._of_both = (load.array(np.full(width, s)) for s in scales)
 
-    def embed(self, tokens: Sequence[int]) -> tuple[Floats, Floats]:
-        backend, spec, (x, nothing) = self.backend, self.spec, super().embed(tokens)
-        if not spec.layer_inputs:
+    def embed(self, tokens: Sequence[int]) -> tuple[Array, Array]:
+        backend, (x, nothing) = self.backend, super().embed(tokens)
+        if not self.spec.layer_inputs:
             return x, nothing
-        projected = backend.numpy(backend.linear(backend.array(x), self._projection)) * np.float32(spec.hidden**-0.5)
-        looked_up = backend.numpy(backend.embed(tokens, self._table)) * np.float32(spec.layer_inputs**0.5)
-        return x, (backend.numpy(self._projection_norm(backend.array(projected))) + looked_up) * np.float32(0.5**0.5)
+        projected = self._projection_norm(backend.scale(backend.linear(x, self._projection), self._of_projected))
+        looked_up = backend.scale(backend.embed(tokens, self._table), self._of_looked_up)
+        return x, backend.scale(backend.add(projected, looked_up), self._of_both)
 
 
 _ROPES = {

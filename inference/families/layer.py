@@ -48,12 +48,12 @@ class Ends:
         self.backend, self.spec = load.backend, load.spec
         self._embedding = load.table("embed_tokens", load.spec.hidden)
         self._head = self._embedding if load.spec.tied_head else load.table("lm_head", load.spec.hidden)
-        self._norm = load.norm("norm")
+        self._norm, self._scale = load.norm("norm"), load.array(np.full(load.spec.hidden, load.spec.embedding_scale))
 
-    def embed(self, tokens: Sequence[int]) -> tuple[Floats, Floats]:
+    def embed(self, tokens: Sequence[int]) -> tuple[Array, Array]:
         """The rows, and the layers' own inputs."""
-        x = self.backend.numpy(self.backend.embed(tokens, self._embedding))
-        return x * np.float32(self.spec.embedding_scale), x[:, :0]
+        x = self.backend.embed(tokens, self._embedding)
+        return x if self.spec.embedding_scale == 1 else self.backend.scale(x, self._scale), x[:, :0]
 
     def logits(self, x: Array) -> Floats:
         logits, cap = (

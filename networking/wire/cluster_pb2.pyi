@@ -66,21 +66,23 @@ class Holding(_message.Message):
     def __init__(self, digests: _Optional[_Iterable[str]] = ..., may_fetch: _Optional[bool] = ..., note: _Optional[str] = ..., resting: _Optional[bool] = ...) -> None: ...
 
 class Stage(_message.Message):
-    __slots__ = ("node_id", "node_name", "first_layer", "end_layer", "memory_bytes")
+    __slots__ = ("node_id", "node_name", "first_layer", "end_layer", "memory_bytes", "pool")
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     NODE_NAME_FIELD_NUMBER: _ClassVar[int]
     FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
     END_LAYER_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
     node_id: str
     node_name: str
     first_layer: int
     end_layer: int
     memory_bytes: int
-    def __init__(self, node_id: _Optional[str] = ..., node_name: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
+    pool: str
+    def __init__(self, node_id: _Optional[str] = ..., node_name: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., pool: _Optional[str] = ...) -> None: ...
 
 class Blueprint(_message.Message):
-    __slots__ = ("plan_id", "model", "stages", "context", "kv_tokens", "reason", "spread", "requested_context", "speculate", "draft", "slots")
+    __slots__ = ("plan_id", "model", "stages", "context", "kv_tokens", "reason", "spread", "requested_context", "speculate", "draft", "slots", "dtype")
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +94,7 @@ class Blueprint(_message.Message):
     SPECULATE_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
     plan_id: str
     model: Model
     stages: _containers.RepeatedCompositeFieldContainer[Stage]
@@ -103,7 +106,8 @@ class Blueprint(_message.Message):
     speculate: bool
     draft: Model
     slots: int
-    def __init__(self, plan_id: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., context: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., reason: _Optional[str] = ..., spread: _Optional[bool] = ..., requested_context: _Optional[int] = ..., speculate: _Optional[bool] = ..., draft: _Optional[_Union[Model, _Mapping]] = ..., slots: _Optional[int] = ...) -> None: ...
+    dtype: str
+    def __init__(self, plan_id: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., context: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., reason: _Optional[str] = ..., spread: _Optional[bool] = ..., requested_context: _Optional[int] = ..., speculate: _Optional[bool] = ..., draft: _Optional[_Union[Model, _Mapping]] = ..., slots: _Optional[int] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class PlanId(_message.Message):
     __slots__ = ("id",)
@@ -169,15 +173,25 @@ class Link(_message.Message):
     bytes_per_s: float
     def __init__(self, round_trip_s: _Optional[float] = ..., bytes_per_s: _Optional[float] = ...) -> None: ...
 
+class Lease(_message.Message):
+    __slots__ = ("plan_id", "pool", "memory_bytes")
+    PLAN_ID_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    plan_id: str
+    pool: str
+    memory_bytes: int
+    def __init__(self, plan_id: _Optional[str] = ..., pool: _Optional[str] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
+
 class Status(_message.Message):
-    __slots__ = ("leased_bytes", "deployments", "bytes_per_s", "links", "members", "leaving", "unwanted")
-    class LeasedBytesEntry(_message.Message):
+    __slots__ = ("leases", "deployments", "bytes_per_s", "links", "members", "leaving", "unwanted", "ceilings")
+    class BytesPerSEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: int
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     class LinksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -185,21 +199,30 @@ class Status(_message.Message):
         key: str
         value: Link
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Link, _Mapping]] = ...) -> None: ...
-    LEASED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    class CeilingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    LEASES_FIELD_NUMBER: _ClassVar[int]
     DEPLOYMENTS_FIELD_NUMBER: _ClassVar[int]
     BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     UNWANTED_FIELD_NUMBER: _ClassVar[int]
-    leased_bytes: _containers.ScalarMap[str, int]
+    CEILINGS_FIELD_NUMBER: _ClassVar[int]
+    leases: _containers.RepeatedCompositeFieldContainer[Lease]
     deployments: _containers.RepeatedCompositeFieldContainer[Deployment]
-    bytes_per_s: float
+    bytes_per_s: _containers.ScalarMap[str, float]
     links: _containers.MessageMap[str, Link]
     members: _containers.RepeatedScalarFieldContainer[str]
     leaving: bool
     unwanted: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, leased_bytes: _Optional[_Mapping[str, int]] = ..., deployments: _Optional[_Iterable[_Union[Deployment, _Mapping]]] = ..., bytes_per_s: _Optional[float] = ..., links: _Optional[_Mapping[str, Link]] = ..., members: _Optional[_Iterable[str]] = ..., leaving: _Optional[bool] = ..., unwanted: _Optional[_Iterable[str]] = ...) -> None: ...
+    ceilings: _containers.ScalarMap[str, int]
+    def __init__(self, leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., deployments: _Optional[_Iterable[_Union[Deployment, _Mapping]]] = ..., bytes_per_s: _Optional[_Mapping[str, float]] = ..., links: _Optional[_Mapping[str, Link]] = ..., members: _Optional[_Iterable[str]] = ..., leaving: _Optional[bool] = ..., unwanted: _Optional[_Iterable[str]] = ..., ceilings: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("seed", "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias")

@@ -7,26 +7,38 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Hello(_message.Message):
-    __slots__ = ("wire_version", "id", "name", "run", "addresses", "backend", "memory_bytes", "members", "ballast")
+    __slots__ = ("wire_version", "id", "name", "run", "addresses", "members", "ballast", "pools")
     WIRE_VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
-    BACKEND_FIELD_NUMBER: _ClassVar[int]
-    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     BALLAST_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
     wire_version: int
     id: str
     name: str
     run: str
     addresses: _containers.RepeatedScalarFieldContainer[str]
-    backend: str
-    memory_bytes: int
     members: _containers.RepeatedCompositeFieldContainer[Acquaintance]
     ballast: bytes
-    def __init__(self, wire_version: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., run: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., backend: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Acquaintance, _Mapping]]] = ..., ballast: _Optional[bytes] = ...) -> None: ...
+    pools: _containers.RepeatedCompositeFieldContainer[Pool]
+    def __init__(self, wire_version: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., run: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., members: _Optional[_Iterable[_Union[Acquaintance, _Mapping]]] = ..., ballast: _Optional[bytes] = ..., pools: _Optional[_Iterable[_Union[Pool, _Mapping]]] = ...) -> None: ...
+
+class Pool(_message.Message):
+    __slots__ = ("id", "backend", "memory_bytes", "bf16", "label")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BF16_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    backend: str
+    memory_bytes: int
+    bf16: bool
+    label: str
+    def __init__(self, id: _Optional[str] = ..., backend: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., bf16: _Optional[bool] = ..., label: _Optional[str] = ...) -> None: ...
 
 class Acquaintance(_message.Message):
     __slots__ = ("id", "addresses")

@@ -13,6 +13,7 @@ from node.cli.children import some_node
 from node.cli.client import Client, Json
 from node.cli.options import DEFAULT_STATE_DIR, JsonOption, OfflineOption, StateDirOption, option
 from node.terminal import model_lines, say
+from partitioning.plan import label
 
 _OPENING = "The history of the lighthouse begins in the harbours of the ancient world, where"
 _PROMPT_IDS = 256  # every vocabulary has at least a token for each byte
@@ -82,7 +83,10 @@ def _breakdown(before: Json, after: Json) -> Json:
         return float(after["decode"][key] - before["decode"][key])
 
     parts = [
-        (f"{new['name']}, layers {new['layers'][0]}-{new['layers'][1] - 1}", new["decode_s"] - old["decode_s"])
+        (
+            f"{label(new['name'], new['pool'])}, layers {new['layers'][0]}-{new['layers'][1] - 1}",
+            new["decode_s"] - old["decode_s"],
+        )
         for old, new in zip(before["stages"], after["stages"], strict=True)
     ]
     parts += [("output head and sampling", gain("head_s")), ("hops and hand-overs", gain("hops_s"))]

@@ -17,6 +17,7 @@ from node.settings import ModelSettings
 _STOP_S = 15
 # The user's other HEARTH_ variables describe their own node, and would pull these into its cluster or onto its ports.
 _INHERITED = (
+    "HEARTH_BACKEND",
     "HEARTH_CACHE_DIR",
     "HEARTH_DISK_CACHE",
     "HEARTH_DRAFT",

@@ -12,6 +12,7 @@ from node.cli import options
 from node.cli.client import Client, Json
 from node.settings import ModelSettings
 from node.terminal import say
+from partitioning.plan import Device
 from partitioning.units import format_bytes
 
 
@@ -40,10 +41,14 @@ def check(
 
     client = Client.find(state_dir)
     if memory:
-        offers = {"this machine": offered_bytes(memory, probe_memory())}
+        offers = [Device("", "this machine", offered_bytes(memory, probe_memory()))]
     else:
         nodes = client.call("/cluster")["nodes"] if client else []
-        offers = {f"{node['name']} ({node['id'][:4]})": node["memory_bytes"] for node in nodes}
+        offers = [
+            Device(node["id"], node["name"], pool["memory_bytes"], pool=pool["id"], backend=pool["backend"])
+            for node in nodes
+            for pool in node["pools"]
+        ]
     settings = ModelSettings(
         model or (),
         _folders(models_dir, client),

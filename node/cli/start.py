@@ -25,7 +25,10 @@ def start(
     threads: Annotated[
         int | None, option("--threads", "Default: one for each core.", min=1, max=1024, metavar="N")
     ] = None,
-    backend: Annotated[str, option("--backend", "auto or cpu.")] = "auto",
+    backend: Annotated[
+        str,
+        option("--backend", "auto, cpu, cuda, mps or mlx; or a list of devices, such as cuda:1,cpu.", metavar="NAME"),
+    ] = "auto",
     context: options.ContextOption = None,
     spread: Annotated[bool, option("--spread", "Use every node, not the fewest that fit.")] = False,
     draft: Annotated[
@@ -75,7 +78,6 @@ def start(
         "--open and --cluster-key contradict each other. Drop one.": is_open and cluster_key,
         "--api-key and --no-api-key contradict each other. Drop one.": api_key and no_api_key,
         "A key cannot be empty. Give one, or leave the option out.": "" in (cluster_key, api_key),
-        f"There is no {backend!r} back end; models run on the CPU. Use --backend auto.": backend not in ("auto", "cpu"),
         "--allow-origin takes a scheme and a host, such as http://localhost:3000.": any(
             origin != "*" and "://" not in origin for origin in allow_origin or ()
         ),
@@ -97,6 +99,7 @@ def start(
             draft,
             alias or (),
         ),
+        backend=backend,
         memory=memory,
         threads=threads,
         disk_cache=disk_cache,

@@ -2,13 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from api.errors import Failure, Kind
+from inference.pools import agreed_dtype
 from node.cluster.survey import Survey
-from node.cluster.values import Blueprint, Deployment, Holding, Model, Node, Wishes
+from node.cluster.values import Blueprint, Deployment, Holding, Model, Node, State, Wishes
 from partitioning.plan import Device, ModelCosts, Plan
-from partitioning.planner import choose_context, is_clearly_faster, make_plan, wanted_context
+from partitioning.planner import choose_context, is_clearly_faster, make_plan, token_s, wanted_context
 from partitioning.refusal import explain_refusal
+
+# An idle model gives up its GPU rather than leave a new one to run this many times slower in what memory is left.
+_WORTH_EVICTING = 3
 
 
 @dataclass(frozen=True)
@@ -19,10 +24,15 @@ class Demand:
     draft: "Demand | None" = None
 
     def costs_with_adapters(self) -> ModelCosts:
-        adapters, costs = self.model.adapters, self.costs
+        def added(costs: ModelCosts) -> ModelCosts:
+            layers = tuple(replace(layer, weight_bytes=layer.weight_bytes + more_bytes) for layer in costs.layers)
+            return replace(
+                costs, layers=layers, driver_bytes=costs.driver_bytes + sum(a.driver_bytes for a in adapters)
+            )
+
+        adapters, elsewhere = self.model.adapters, self.costs.elsewhere
         more_bytes = sum(adapter.layer_bytes for adapter in adapters)
-        layers = tuple(replace(layer, weight_bytes=layer.weight_bytes + more_bytes) for layer in costs.layers)
-        return replace(costs, layers=layers, driver_bytes=costs.driver_bytes + sum(a.driver_bytes for a in adapters))
+        return replace(added(self.costs), elsewhere=elsewhere and cache(lambda backend: added(elsewhere(backend))))
 
 
 @dataclass(frozen=True)
@@ -53,20 +63,33 @@ def decide(
             if not old.model.lacks(model):
                 # A working model is not taken down for a download, unless its owner asked for every node.
                 devices = survey.free_memory(able if wishes.spread else holders, [deployment])
-                return _adopt_or_improve(plan_id, deployment, demand, wishes, devices)
+                return _adopt_or_improve(plan_id, deployment, demand, wishes, survey, devices)
 
     context = choose_context(able, costs, wishes.context)
     if context is None:
         numbers = explain_refusal(able, costs, wishes.context, demand.lighter)
         raise Failure(Kind.DOES_NOT_FIT, f"{model.name} does not fit. {numbers}", "model")
 
-    idle = [d for d in reversed(survey.running()) if evict and d.idle and d not in current]  # least recently used first
-    for count in range(len(idle) + 1):
-        leaving = [*current, *idle[:count]]
-        if plan := make_plan(plan_id, survey.free_memory(able, leaving), costs, context, spread=wishes.spread):
+    # A plan that has just failed may still hold its leases. They are as good as free, and it is retired first.
+    current += [d for d in survey.deployments() if d.state is State.FAILED and d.blueprint.model.key == model.key]
+
+    def plan_without(leaving: Sequence[Deployment]) -> Plan | None:
+        plan = make_plan(plan_id, survey.free_memory(able, leaving), costs, context, spread=wishes.spread)
+        if plan and holders != able:
             no_download = make_plan(plan_id, survey.free_memory(holders, leaving), costs, context, spread=wishes.spread)
             if no_download:  # it wins a tie
-                plan = (max if wishes.spread else min)(no_download, plan, key=lambda choice: len(choice.stages))
+                return (max if wishes.spread else min)(
+                    no_download, plan, key=lambda choice: len(choice.one_stage_a_node)
+                )
+        return plan
+
+    idle = [d for d in reversed(survey.running()) if evict and d.idle and d not in current]  # least recently used first
+    alone = plan_without([*current, *idle]) if idle else None
+    for count in range(len(idle) + 1):
+        leaving = [*current, *idle[:count]]
+        if plan := plan_without(leaving):
+            if alone and token_s(plan, able, costs) > _WORTH_EVICTING * token_s(alone, able, costs):
+                continue
             for deployment in reversed(idle[:count]):  # spare those whose memory turned out not to be needed
                 others = [other for other in leaving if other is not deployment]
                 if _has_room(plan, survey.free_memory(able, others)):
@@ -75,13 +98,13 @@ def decide(
                 plan = replace(
                     plan, reason=f"{plan.reason}; without {node.name}, which {survey.why_not(node, holdings[node])}"
                 )
-            return Deploy(Blueprint(model, _explained(plan, costs, wishes), wishes), leaving)
+            return Deploy(_blueprint(demand, plan, wishes, survey), leaving)
     busy = ", ".join(d.blueprint.model.name for d in survey.running() if not d.idle) or "another model"
     raise Failure(Kind.BUSY, f"{model.name} needs memory that {busy} is using. Try again when that is idle.")
 
 
 def _adopt_or_improve(
-    plan_id: str, deployment: Deployment, demand: Demand, wishes: Wishes, devices: Sequence[Device]
+    plan_id: str, deployment: Deployment, demand: Demand, wishes: Wishes, survey: Survey, devices: Sequence[Device]
 ) -> Adopt | Deploy:
     """Nodes that joined since may restore a shortened context, take their share of a spread, or be much faster."""
     old, costs = deployment.blueprint, demand.costs_with_adapters()
@@ -90,23 +113,24 @@ def _adopt_or_improve(
     if plan is None or plan.context < old.plan.context:
         return Adopt(old, final=True)
     helps = (
-        len(plan.stages) > len(old.plan.stages) if wishes.spread else is_clearly_faster(plan, old.plan, devices, costs)
+        len(plan.one_stage_a_node) > len(old.plan.one_stage_a_node)
+        if wishes.spread
+        else is_clearly_faster(plan, old.plan, devices, costs)
     )
     if not helps and plan.context == old.plan.context:
         return Adopt(old, final=True)
     if deployment.idle:
-        return Deploy(Blueprint(demand.model, _explained(plan, costs, wishes), wishes), [deployment])
+        return Deploy(_blueprint(demand, plan, wishes, survey), [deployment])
     return Adopt(old, final=False)
 
 
 def with_draft(deploy: Deploy, draft: Demand, survey: Survey, holdings: Mapping[Node, Holding]) -> Deploy:
     """A draft model takes only memory that the plan leaves spare on its driver. It never costs context or a hop."""
     plan, (first, *others) = deploy.blueprint.plan, deploy.blueprint.plan.stages
-    first = replace(
-        first, memory_bytes=first.memory_bytes + draft.costs.total_bytes(min(plan.context, draft.costs.max_context))
-    )
     holders = survey.free_memory(survey.devices(holdings, fetching=True), deploy.retire)
-    driver = next((device for device in holders if device.id == first.node_id and device.layers is None), None)
+    driver = next((device for device in holders if device.key == first.key and device.layers is None), None)
+    costs = draft.costs.on(driver) if driver else draft.costs
+    first = replace(first, memory_bytes=first.memory_bytes + costs.total_bytes(min(plan.context, costs.max_context)))
     if driver is None or driver.memory_bytes < first.memory_bytes:
         reason = f"{plan.reason}; {first.node_name} lacks the {'memory for' if driver else 'files of'} the draft model"
         return replace(deploy, blueprint=replace(deploy.blueprint, plan=replace(plan, reason=reason)))
@@ -115,8 +139,13 @@ def with_draft(deploy: Deploy, draft: Demand, survey: Survey, holdings: Mapping[
 
 
 def _has_room(plan: Plan, devices: Sequence[Device]) -> bool:
-    free = {device.id: device.memory_bytes for device in devices}
-    return all(stage.memory_bytes <= free[stage.node_id] for stage in plan.stages)
+    free = {device.key: device.memory_bytes for device in devices}
+    return all(stage.memory_bytes <= free[stage.key] for stage in plan.stages)
+
+
+def _blueprint(demand: Demand, plan: Plan, wishes: Wishes, survey: Survey) -> Blueprint:
+    dtype = agreed_dtype(survey.pools(plan), demand.model.precision)
+    return Blueprint(demand.model, _explained(plan, demand.costs, wishes), wishes, dtype=dtype)
 
 
 def _explained(plan: Plan, costs: ModelCosts, wishes: Wishes) -> Plan:

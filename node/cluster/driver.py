@@ -25,6 +25,7 @@ class Driver:
     def __init__(self, stage: Stage, directory: Directory) -> None:
         self.blueprint, self._stage, self._directory = stage.blueprint, stage, directory
         self._plan = stage.blueprint.plan
+        self._nodes = self._plan.one_stage_a_node
         self._guesser = Guesser() if stage.blueprint.wishes.speculate else None
         pages, cache_pages = (
             pages_for(self._plan.kv_tokens),
@@ -133,9 +134,9 @@ class Driver:
         name = self.blueprint.model.name
         try:
             async with asyncio.TaskGroup() as group:
-                for stage in self._plan.stages:
+                for stage in self._nodes:
                     group.create_task(self._keep_lease(stage))
-                loads = [group.create_task(self._load(stage)) for stage in self._plan.stages]
+                loads = [group.create_task(self._load(stage)) for stage in self._nodes]
                 await asyncio.gather(*loads)
                 group.create_task(self._schedule(await self._stage.load(), group))
                 sequence = self._submit(_FIRST_TOKEN)
@@ -161,7 +162,7 @@ class Driver:
                 await self._directory.peer(stage.node_id, stage.node_name).release(self._plan.id)
 
         await asyncio.wait([self._work])
-        await asyncio.gather(*map(release, self._plan.stages))
+        await asyncio.gather(*map(release, self._nodes))
 
     async def _schedule(self, worker: Worker, group: asyncio.TaskGroup) -> None:
         """Keep every stage at work, where there is that much to do."""

@@ -9,8 +9,9 @@ from inference.request import Lexicon, Token, TokenRequest
 from node.cluster.crashes import Crashes
 from node.cluster.driver import Driver
 from node.cluster.peer import Directory, Workshop
+from node.cluster.shortages import OutOfMemory, Shortages
 from node.cluster.stage import Stage
-from node.cluster.values import Blueprint, Holding, Hop, Model, Node, Status
+from node.cluster.values import Blueprint, Holding, Hop, Lease, Model, Node, Status
 
 _FAILURE_SHOWN_S = 60
 _UNWANTED_S = 10  # long enough for every keeper to see it
@@ -19,8 +20,9 @@ _UNWANTED_S = 10  # long enough for every keeper to see it
 class Host:
     def __init__(self, node: Node, directory: Directory, workshop: Workshop) -> None:
         self._node, self._directory, self._workshop = node, directory, workshop
-        self._stages: dict[str, Stage] = {}  # both by plan id
-        self._drivers: dict[str, Driver] = {}
+        self._stages: dict[tuple[str, int], Stage] = {}  # by plan id and place in its ring
+        self._drivers: dict[str, Driver] = {}  # by plan id
+        self._shortages = Shortages()
         self._crashes: defaultdict[object, Crashes] = defaultdict(Crashes)  # by model key
         self._unwanted_until: dict[str, float] = {}  # likewise
         self.leaving = False
@@ -29,12 +31,14 @@ class Host:
         for plan_id, driver in list(self._drivers.items()):
             if driver.task.done() and driver.deployment().idle_s > _FAILURE_SHOWN_S:
                 del self._drivers[plan_id]
-        leases = {plan_id: stage.share.memory_bytes for plan_id, stage in self._stages.items()}
+        leases = tuple(Lease(plan_id, s.share.pool, s.share.memory_bytes) for (plan_id, _), s in self._stages.items())
         deployments = tuple(driver.deployment() for driver in self._drivers.values())
         members = frozenset(node.id for node in self._directory.nodes())
         now = asyncio.get_running_loop().time()
         unwanted = frozenset(model for model, until in self._unwanted_until.items() if now < until)
-        return Status(leases, deployments, self._directory.speed(), members, self.leaving, unwanted)
+        return Status(
+            leases, deployments, self._directory.speed(), members, self.leaving, unwanted, self._shortages.ceilings
+        )
 
     async def inspect(self, model: Model) -> Holding:
         if model.key in self._crashes and (excuse := self._crashes[model.key].excuse):
@@ -43,37 +47,39 @@ class Host:
 
     async def reserve(self, blueprint: Blueprint) -> None:
         plan = blueprint.plan
-        index = next((i for i, stage in enumerate(plan.stages) if stage.node_id == self._node.id), None)
+        shares = {index: stage for index, stage in enumerate(plan.stages) if stage.node_id == self._node.id}
         if self.leaving:
             raise Failure(Kind.PLAN_LOST, f"{self._node.name} is leaving.")
-        if index is None:
+        if not shares:
             raise Failure(Kind.PLAN_LOST, f"{self._node.name} has no part in that plan.")
         # Leases are asked for in the order of node ids, so of two racing plans one meets this, and adopts the other.
         if any(stage.blueprint.model.key == blueprint.model.key for stage in self._stages.values()):
             raise Failure(Kind.BUSY, f"{self._node.name} holds {blueprint.model.name} for another plan.")
-        leased_bytes = sum(stage.share.memory_bytes for stage in self._stages.values())
-        if leased_bytes + plan.stages[index].memory_bytes > self._node.memory_bytes:
-            raise Failure(Kind.BUSY, f"The memory of {self._node.name} is taken by other models.")
-        self._stages[plan.id] = stage = Stage(
-            blueprint, index, self._directory, self._workshop, self._crashes[blueprint.model.key]
-        )
-        stage.task.add_done_callback(lambda _: self._stages.pop(plan.id))
+        for share in shares.values():
+            pool = self._node.pool(share.pool)
+            room_bytes = self._shortages.ceilings.get(share.pool, pool.memory_bytes) if pool else 0
+            if self._leased_bytes(share.pool) + share.memory_bytes > room_bytes:
+                raise Failure(Kind.BUSY, f"The memory of {share.label} is taken by other models.")
+        for index in shares:
+            self._start(blueprint, index)
 
     async def renew(self, plan_id: str) -> None:
-        self._stage(plan_id).renew()
+        for stage in self._part_in(plan_id):
+            stage.renew()
 
     async def release(self, plan_id: str) -> None:
-        if stage := self._stages.get(plan_id):
-            if not stage.task.cancelling():
-                stage.task.cancel()
-            await asyncio.wait([stage.task])
+        if tasks := [stage.task for (own, _), stage in self._stages.items() if own == plan_id]:
+            for task in tasks:
+                if not task.cancelling():
+                    task.cancel()
+            await asyncio.wait(tasks)
 
     async def load(self, plan_id: str) -> None:
-        await self._stage(plan_id).load()
+        await asyncio.gather(*(stage.load() for stage in self._part_in(plan_id)))
 
     async def drive(self, plan_id: str) -> None:
         if plan_id not in self._drivers:
-            self._drivers[plan_id] = Driver(self._stage(plan_id), self._directory)
+            self._drivers[plan_id] = Driver(self._part_in(plan_id)[0], self._directory)
 
     async def retire(self, plan_id: str, for_good: bool = False) -> bool:
         if driver := self._drivers.get(plan_id):
@@ -92,14 +98,13 @@ class Host:
 
     async def ring(self, hops: AsyncIterator[Hop]) -> None:
         async for hop in hops:
-            stage = self._stage(hop.plan_id)
-            if hop.stage == stage.index:
+            if stage := next((stage for stage in self._part_in(hop.plan_id) if stage.index == hop.stage), None):
                 stage.inbox.put_nowait(hop)
             elif driver := self._drivers.get(hop.plan_id):
                 driver.take_back(hop)
 
     def blueprints(self) -> list[Blueprint]:
-        return [stage.blueprint for stage in self._stages.values()]
+        return list({plan_id: stage.blueprint for (plan_id, _), stage in self._stages.items()}.values())
 
     async def give_up(self, plan_id: str) -> None:
         if driver := self._drivers.get(plan_id):
@@ -107,7 +112,9 @@ class Host:
         await self.release(plan_id)
 
     async def vacate(self) -> None:
-        await asyncio.gather(*map(self.give_up, list(self._drivers | self._stages)))
+        await asyncio.gather(
+            *map(self.give_up, dict.fromkeys([*self._drivers, *(plan_id for plan_id, _ in self._stages)]))
+        )
 
     async def _dismiss(self, driver: Driver, why: str) -> None:
         self._drivers.pop(driver.blueprint.plan.id, None)
@@ -119,7 +126,24 @@ class Host:
             raise Failure(Kind.PLAN_LOST, f"{self._node.name} no longer runs that plan.")
         return self._drivers[plan_id]
 
-    def _stage(self, plan_id: str) -> Stage:
-        if plan_id not in self._stages:
+    def _part_in(self, plan_id: str) -> list[Stage]:
+        """One stage for each of this node's pools that the plan uses."""
+        if not (stages := [stage for (own, _), stage in self._stages.items() if own == plan_id]):
             raise Failure(Kind.PLAN_LOST, f"{self._node.name} no longer holds its layers.")
-        return self._stages[plan_id]
+        return stages
+
+    def _leased_bytes(self, pool: str) -> int:
+        return sum(stage.share.memory_bytes for stage in self._stages.values() if stage.share.pool == pool)
+
+    def _start(self, blueprint: Blueprint, index: int) -> None:
+        def ran_out(failure: OutOfMemory) -> None:
+            others_bytes = self._leased_bytes(share.pool) - share.memory_bytes
+            self._shortages.record(share.pool, failure, share.memory_bytes, others_bytes)
+
+        share, key, crashes = (
+            blueprint.plan.stages[index],
+            (blueprint.plan.id, index),
+            self._crashes[blueprint.model.key],
+        )
+        self._stages[key] = stage = Stage(blueprint, index, self._directory, self._workshop, crashes, ran_out)
+        stage.task.add_done_callback(lambda _: self._stages.pop(key))

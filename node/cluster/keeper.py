@@ -67,7 +67,7 @@ class Keeper:
             lost = [
                 Failure(Kind.PLAN_LOST, f"{name} left the cluster.") for name in self._placement.lost(model, survey)
             ]
-            if not deployments and not any(status.leased_bytes for status in survey.statuses.values()):
+            if not deployments and not any(status.leases for status in survey.statuses.values()):
                 lost.append(Failure(Kind.PLAN_LOST, f"{model.name} was unloaded, and nothing took its place."))
             if not (failure := next(filter(None, [care.failure, *failures, *lost]), None)):
                 return False  # it made room for another, or cannot run at all

@@ -7,6 +7,7 @@ from typing import NoReturn, Protocol
 from inference.request import Draw, Lexicon, Token, TokenRequest
 from inference.step import Step
 from node.cluster.values import Blueprint, Holding, Hop, Model, Node, Speed, Status
+from partitioning.plan import Stage
 
 
 class Peer(Protocol):
@@ -17,16 +18,16 @@ class Peer(Protocol):
     async def inspect(self, model: Model) -> Holding: ...
 
     async def reserve(self, blueprint: Blueprint) -> None:
-        """Lease the memory of the node's stage. BUSY if it is taken, or if another plan has the same model there."""
+        """Lease the memory of the node's stages. BUSY if it is taken, or if another plan has the same model there."""
 
     async def renew(self, plan_id: str) -> None:
-        """Extend the lease. If the stage has failed, raise why."""
+        """Extend the lease. If a stage has failed, raise why."""
 
     async def release(self, plan_id: str) -> None:
         """End the lease, and return when its memory is free."""
 
     async def load(self, plan_id: str) -> None:
-        """Load the leased stage, and return when it can run steps."""
+        """Load the leased stages, and return when they can run steps."""
 
     async def drive(self, plan_id: str) -> None:
         """Hand the plan to its first stage, which loads the others and renews their leases from now on."""
@@ -75,5 +76,5 @@ class Worker(Protocol):
 class Workshop(Protocol):
     async def inspect(self, model: Model) -> Holding: ...
 
-    def worker(self, blueprint: Blueprint, layers: range) -> AbstractAsyncContextManager[Worker]:
+    def worker(self, blueprint: Blueprint, share: Stage) -> AbstractAsyncContextManager[Worker]:
         """Entering fetches and loads the layers; leaving returns all of their memory."""

@@ -11,7 +11,8 @@ from inference.request import Lexicon
 from node.cluster.decision import Adopt, Demand, Deploy, decide, with_draft
 from node.cluster.peer import Directory, Peer
 from node.cluster.survey import Survey, holdings_of
-from node.cluster.values import Blueprint, Holding, Model, Node, State, Wishes
+from node.cluster.values import Blueprint, Holding, Model, Node, Wishes
+from partitioning.plan import label
 
 WAIT_FOR_MEMORY_S = 120
 _RETRY_S = 0.5
@@ -39,7 +40,7 @@ class Placement:
 
     def lost(self, model: Model, survey: Survey) -> list[str]:
         """The names of the nodes of the model's last plan that are gone or going."""
-        stages = self._latest[model.key].plan.stages if model.key in self._latest else ()
+        stages = self._latest[model.key].plan.one_stage_a_node if model.key in self._latest else ()
         present = {node.id for node, status in survey.statuses.items() if not status.leaving}
         return [stage.node_name for stage in stages if stage.node_id not in present]
 
@@ -100,10 +101,7 @@ class Placement:
         if demand.draft and decision.blueprint.wishes.speculate:
             holdings = await holdings_of(self._directory, survey.statuses, demand.draft.model)
             decision = with_draft(decision, demand.draft, survey, holdings)
-        failed = [
-            d for d in survey.deployments() if d.state is State.FAILED and d.blueprint.model.key == demand.model.key
-        ]
-        await self._deploy(Deploy(decision.blueprint, [*failed, *decision.retire]))
+        await self._deploy(decision)
         return Adopt(decision.blueprint, final=True)
 
     def _with_absentees(self, refusal: Failure, model: Model, survey: Survey, holdings: dict[Node, Holding]) -> Failure:
@@ -117,9 +115,12 @@ class Placement:
                 message += f" On {node.name}: {holding.note}"
             elif node.id not in able:
                 message += f" {node.name} {survey.why_not(node, holding)}."
+        short = [label(node.name, pool) for node, status in survey.statuses.items() for pool in status.ceilings]
+        if short:
+            message += f" {' and '.join(short)} ran out of memory, and offers less for now. Close other programs there."
         if lost := self.lost(model, survey):
             return Failure(Kind.UNAVAILABLE, f"{' and '.join(lost)} left the cluster, and now {message}")
-        return Failure(refusal.kind if survey.is_mesh else Kind.UNAVAILABLE, message, refusal.param)
+        return Failure(refusal.kind if survey.is_mesh and not short else Kind.UNAVAILABLE, message, refusal.param)
 
     async def _deploy(self, decision: Deploy) -> None:
         for old in (deployment.blueprint for deployment in decision.retire):
@@ -128,7 +129,7 @@ class Placement:
             self.doubt(old)
         plan = decision.blueprint.plan
         async with AsyncExitStack() as undo:
-            for stage in sorted(plan.stages, key=lambda stage: stage.node_id):
+            for stage in sorted(plan.one_stage_a_node, key=lambda stage: stage.node_id):
                 peer = self._directory.peer(stage.node_id, stage.node_name)
                 undo.push_async_callback(_release, peer, plan.id)
                 await peer.reserve(decision.blueprint)

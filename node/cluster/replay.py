@@ -25,7 +25,9 @@ def too_long(tokens: int, context: int, remedy: str) -> Failure:
 
 def _shrunk(old: Blueprint, new: Blueprint) -> Failure:
     staying = {stage.node_id for stage in new.plan.stages}
-    lost = " and ".join(stage.node_name for stage in old.plan.stages if stage.node_id not in staying) or "A node"
+    lost = (
+        " and ".join(stage.node_name for stage in old.plan.one_stage_a_node if stage.node_id not in staying) or "A node"
+    )
     return Failure(
         Kind.UNAVAILABLE,
         f"{lost} left the cluster, and the rest have memory for a context of only {new.plan.context} tokens, which "

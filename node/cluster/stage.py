@@ -1,12 +1,13 @@
-"""This node's part in one plan: a lease on memory, a worker, and the link to the next stage."""
+"""One pool's part in one plan: a lease on memory, a worker, and the link to the next stage."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
 from api.errors import Failure, Kind
 from node.cluster.crashes import Crashes
 from node.cluster.peer import Directory, Worker, Workshop
+from node.cluster.shortages import OutOfMemory
 from node.cluster.values import Blueprint, Hop
 from node.failures import as_failure
 
@@ -16,10 +17,16 @@ _CHECK_EVERY_S = 0.25
 
 class Stage:
     def __init__(
-        self, blueprint: Blueprint, index: int, directory: Directory, workshop: Workshop, crashes: Crashes
+        self,
+        blueprint: Blueprint,
+        index: int,
+        directory: Directory,
+        workshop: Workshop,
+        crashes: Crashes,
+        ran_out: Callable[[OutOfMemory], None],
     ) -> None:
         self.blueprint, self.index, self.share = blueprint, index, blueprint.plan.stages[index]
-        self._directory, self._workshop, self._crashes = directory, workshop, crashes
+        self._directory, self._workshop, self._crashes, self._ran_out = directory, workshop, crashes, ran_out
         self.inbox: asyncio.Queue[Hop] = asyncio.Queue()
         self._outbox: asyncio.Queue[Hop] = asyncio.Queue()
         self._wanted, self._settled = asyncio.Event(), asyncio.Event()
@@ -63,7 +70,7 @@ class Stage:
         await asyncio.sleep(self._crashes.wait_s)
         try:
             async with (
-                self._workshop.worker(self.blueprint, self.share.layers) as worker,
+                self._workshop.worker(self.blueprint, self.share) as worker,
                 asyncio.TaskGroup() as group,
             ):
                 group.create_task(worker.watch())
@@ -76,7 +83,9 @@ class Stage:
             cause = as_failure(error)
             if cause.kind is Kind.WORKER_LOST:
                 self._crashes.record(cause, while_loading=not self._settled.is_set())
-            self._failure = Failure(cause.kind, f"On {self.share.node_name}: {cause.message}")
+            if isinstance(cause, OutOfMemory):
+                self._ran_out(cause)
+            self._failure = Failure(cause.kind, f"On {self.share.label}: {cause.message}")
         finally:
             self._worker = None
             self._settled.set()
@@ -92,7 +101,7 @@ class Stage:
             except Failure as failure:
                 if failure.kind.needs_new_plan:
                     raise
-                hop = replace(hop, error=f"On {self.share.node_name}: {failure.message}")
+                hop = replace(hop, error=f"On {self.share.label}: {failure.message}")
             self._outbox.put_nowait(replace(hop, stage=self.index + 1))
 
     async def _results(self) -> AsyncIterator[Hop]:

@@ -1,13 +1,15 @@
 """The state of the cluster at one moment. Nobody keeps it: it is asked of every node when it is needed."""
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from api.errors import Failure
+from inference.pools import Pool
 from node.cluster.peer import Directory
 from node.cluster.values import Deployment, Holding, Model, Node, State, Status
-from partitioning.plan import Device
+from partitioning.plan import Device, Plan
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,13 @@ class Survey:
     def shape(self) -> object:
         """Changes when a better plan may have become possible."""
         return {
-            node: (status.members, status.leaving, bool(status.speed.bytes_per_s), set(status.speed.links))
+            node: (
+                status.members,
+                status.leaving,
+                set(status.speed.bytes_per_s),
+                set(status.speed.links),
+                status.ceilings,
+            )
             for node, status in self.statuses.items()
         }
 
@@ -48,26 +56,39 @@ class Survey:
     def free_memory(self, devices: Sequence[Device], without: Collection[Deployment]) -> list[Device]:
         """The devices with what they would have free once the deployments in `without` were gone."""
         gone = {deployment.blueprint.plan.id for deployment in without}
-        leased = {
-            node.id: sum(size for plan_id, size in status.leased_bytes.items() if plan_id not in gone)
-            for node, status in self.statuses.items()
-        }
-        return [replace(device, memory_bytes=device.memory_bytes - leased[device.id]) for device in devices]
+        leased: Counter[tuple[str, str]] = Counter()
+        for node, status in self.statuses.items():
+            for lease in status.leases:
+                leased[node.id, lease.pool] += lease.memory_bytes * (lease.plan_id not in gone)
+        return [replace(device, memory_bytes=device.memory_bytes - leased[device.key]) for device in devices]
+
+    def pools(self, plan: Plan) -> list[Pool]:
+        keys = {stage.key for stage in plan.stages}
+        return [pool for node in self.statuses for pool in node.pools if (node.id, pool.id) in keys]
 
     def devices(self, holdings: Mapping[Node, Holding], fetching: bool) -> list[Device]:
-        """The nodes that have some of a model's layers, or with `fetching` may download them, and can work together."""
-        devices = []
+        """Of the nodes that have some of a model's layers, or with `fetching` may get them, and can work together."""
+        devices: list[Device] = []
         for node, holding in holdings.items():
-            speed = self.statuses[node].speed
-            device = Device(node.id, node.name, node.memory_bytes, bytes_per_s=speed.bytes_per_s, links=speed.links)
             layers = frozenset(index for index, digest in enumerate(holding.digests[:-1]) if digest)
             if self.statuses[node].leaving:
                 continue
             if (fetching and holding.may_fetch) or (layers and all(holding.digests)):
-                devices.append(device)
+                devices += self._devices_of(node)
             elif layers:
-                devices.append(replace(device, layers=layers, can_drive=bool(holding.digests[-1])))
+                devices += (
+                    replace(d, layers=layers, can_drive=bool(holding.digests[-1])) for d in self._devices_of(node)
+                )
         return self._largest_group(devices)
+
+    def _devices_of(self, node: Node) -> Iterator[Device]:
+        status = self.statuses[node]
+        for device in node.devices():
+            size_bytes, rate = (
+                status.ceilings.get(device.pool, device.memory_bytes),
+                status.speed.bytes_per_s.get(device.pool, 0),
+            )
+            yield replace(device, memory_bytes=size_bytes, bytes_per_s=rate, links=status.speed.links)
 
     def _largest_group(self, devices: list[Device]) -> list[Device]:
         """Of devices that all reach each other. A firewall can let calls through one way, or between some only."""

@@ -5,17 +5,27 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from api.errors import Failure
+from inference.pools import Pool
 from inference.spec import Precision, Traits
 from inference.step import Step
-from partitioning.plan import Link, Plan
+from partitioning.plan import Device, Link, Plan
 
 
 @dataclass(frozen=True)
 class Node:
     id: str
     name: str
-    backend: str
-    memory_bytes: int
+    pools: tuple[Pool, ...]  # the best first
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(pool.memory_bytes for pool in self.pools)
+
+    def pool(self, pool_id: str) -> Pool | None:
+        return next((pool for pool in self.pools if pool.id == pool_id), None)
+
+    def devices(self) -> list[Device]:
+        return [Device(self.id, self.name, p.memory_bytes, pool=p.id, backend=p.backend) for p in self.pools]
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,7 @@ class Blueprint:
     plan: Plan
     wishes: Wishes  # kept, so that whichever node plans it again honours them
     draft: Model | None = None  # on the driver
+    dtype: str = "f32"  # of the activations
 
     @property
     def driver_id(self) -> str:
@@ -115,18 +126,26 @@ class Deployment:
 class Speed:
     """What a node has measured."""
 
-    bytes_per_s: float = 0  # of its memory; 0 until it is known
+    bytes_per_s: Mapping[str, float] = field(default_factory=dict)  # of each pool, once it is known
     links: Mapping[str, Link] = field(default_factory=dict)  # by node id
 
 
 @dataclass(frozen=True)
+class Lease:
+    plan_id: str
+    pool: str
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
 class Status:
-    leased_bytes: Mapping[str, int]  # by plan id
+    leases: tuple[Lease, ...]
     deployments: tuple[Deployment, ...]  # those that this node drives
     speed: Speed
     members: frozenset[str]  # the ids of those that it reaches
     leaving: bool
     unwanted: frozenset[str] = frozenset()  # the keys of models that it has just unloaded at a user's word
+    ceilings: Mapping[str, int] = field(default_factory=dict)  # what a pool offers since it ran out of memory
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,6 @@ from node.gateway.models import Models
 from node.gateway.preload import Preloader
 from node.models.catalog import OpenEncoder, OpenModel, Shelved
 from node.settings import STARTER_MODEL
-from partitioning.plan import Device
 from partitioning.planner import choose_context, wanted_context
 
 
@@ -92,7 +91,7 @@ class Shelf:
             card = replace(card, family=encoder.family, context=encoder.max_tokens, width=encoder.dimensions)
             return replace(card, embeds=True, precision="f32", loaded_bytes=loaded_bytes)
         spec, costs = model.checkpoint.spec, model.demand.costs
-        devices = [Device(node.id, node.name, node.memory_bytes) for node in self._directory.nodes()]
+        devices = [device for node in self._directory.nodes() for device in node.devices()]
         return replace(
             card,
             family=spec.family,

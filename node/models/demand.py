@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 
 from download.names import ModelName
 from download.places import Copy
@@ -15,8 +16,9 @@ from node.cluster.values import Adapter, Model
 from partitioning.plan import LayerCost, ModelCosts
 
 
-def costs_of(checkpoint: Checkpoint, precision: Precision) -> ModelCosts:
-    sizes = footprint(checkpoint, precision)
+@lru_cache(maxsize=512)  # every request asks, and a large model has thousands of tensors
+def costs_of(checkpoint: Checkpoint, precision: Precision, backend: str = "cpu") -> ModelCosts:
+    sizes = footprint(checkpoint, precision, backend)
     return ModelCosts(
         layers=tuple(LayerCost(**vars(layer)) for layer in sizes.layers),
         driver_bytes=sizes.driver_bytes,
@@ -27,6 +29,8 @@ def costs_of(checkpoint: Checkpoint, precision: Precision) -> ModelCosts:
         head_bytes=sizes.head_bytes,
         hop_bytes=4 * (checkpoint.spec.hidden + checkpoint.spec.layers * checkpoint.spec.layer_inputs),
         fewest_slots=FEWEST_SLOTS,
+        drag=sizes.drag,
+        elsewhere=partial(costs_of, checkpoint, precision),
     )
 
 

@@ -1,7 +1,7 @@
 """What `node check` and `node models` find out."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,9 +24,9 @@ _ENCODER = "sentence-transformers, for embeddings"
 
 
 def examine(
-    text: str, settings: ModelSettings, context: int | None, offers: Mapping[str, int], report: dict[str, Any]
+    text: str, settings: ModelSettings, context: int | None, devices: Sequence[Device], report: dict[str, Any]
 ) -> None:
-    """Fills in `report` as far as it gets, and raises what stops it. `offers` is memory by node, if known."""
+    """Fills in `report` as far as it gets, and raises what stops it. `devices` may be none, if they are not known."""
     *others, name = (options := ModelOptions.of(replace(settings, models=[*settings.models, text]))).preload
     options = replace(options, preload=others)
     catalog = Catalog(options, Files(options))
@@ -39,7 +39,6 @@ def examine(
         report |= {"context": encoder.spec.max_tokens, "memory_bytes": encoder.spec.weight_bytes}
         return
     costs = model.demand.costs_with_adapters()
-    devices = [Device(node, node, size) for node, size in offers.items()]
     granted = choose_context(devices, costs, context)
     tokens = granted or wanted_context(costs, context)
     report |= {
@@ -49,7 +48,7 @@ def examine(
         "tokenizer": model.tokenizer.description,
         "template": model.tokenizer.template_origin,
         "context": tokens,
-        "memory_bytes": costs.total_bytes(tokens),
+        "memory_bytes": (costs.on(devices[0]) if devices else costs).total_bytes(tokens),
         "warnings": list(filter(None, [model.warning, model.checkpoint.note])),
     }
     if context and context > costs.max_context:

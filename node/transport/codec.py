@@ -1,14 +1,29 @@
-"""Values to and from the messages of proto/cluster.proto."""
+"""Values to and from the messages in proto/."""
 
 from collections.abc import Iterable
 from dataclasses import fields
 
 from api.errors import Failure, Kind
+from inference.pools import Pool
 from inference.request import Finish, Grammar, Odds, Sampling, Token, TokenRequest
 from inference.spec import Precision, Traits
 from inference.step import Segment, StateAction, StateOp, Step, Tensor
 from networking.wire import cluster_pb2 as wire
-from node.cluster.values import Adapter, Blueprint, Deployment, Hop, Model, Speed, State, Status, Tally, Wishes
+from networking.wire import peer_pb2
+from node.cluster.values import (
+    Adapter,
+    Blueprint,
+    Deployment,
+    Hop,
+    Lease,
+    Model,
+    Node,
+    Speed,
+    State,
+    Status,
+    Tally,
+    Wishes,
+)
 from partitioning.plan import Link, Plan, Stage
 
 FAILURE_KEY = "failure-bin"
@@ -21,6 +36,16 @@ def write_failure(failure: Failure) -> wire.Failure:
 
 def read_failure(message: wire.Failure) -> Failure:
     return Failure(Kind(message.kind), message.message)
+
+
+def write_node(node: Node) -> peer_pb2.Hello:
+    return peer_pb2.Hello(id=node.id, name=node.name, pools=[peer_pb2.Pool(**vars(pool)) for pool in node.pools])
+
+
+def read_node(hello: peer_pb2.Hello) -> Node:
+    return Node(
+        hello.id, hello.name, tuple(Pool(p.id, p.backend, p.memory_bytes, p.bf16, p.label) for p in hello.pools)
+    )
 
 
 def write_model(model: Model) -> wire.Model:
@@ -52,6 +77,7 @@ def write_blueprint(blueprint: Blueprint) -> wire.Blueprint:
             first_layer=stage.layers.start,
             end_layer=stage.layers.stop,
             memory_bytes=stage.memory_bytes,
+            pool=stage.pool,
         )
         for stage in plan.stages
     ]
@@ -67,15 +93,20 @@ def write_blueprint(blueprint: Blueprint) -> wire.Blueprint:
         requested_context=blueprint.wishes.context,
         speculate=blueprint.wishes.speculate,
         draft=write_model(blueprint.draft) if blueprint.draft else None,
+        dtype=blueprint.dtype,
     )
 
 
 def read_blueprint(message: wire.Blueprint) -> Blueprint:
-    stages = (Stage(s.node_id, s.node_name, range(s.first_layer, s.end_layer), s.memory_bytes) for s in message.stages)
+    stages = (
+        Stage(s.node_id, s.node_name, range(s.first_layer, s.end_layer), s.memory_bytes, s.pool) for s in message.stages
+    )
     plan = Plan(message.plan_id, tuple(stages), message.context, message.kv_tokens, message.reason, message.slots)
     wishes = Wishes(message.requested_context or None, message.spread, message.speculate)
     draft = read_model(message.draft) if message.HasField("draft") else None
-    return Blueprint(read_model(message.model), plan, wishes, draft)
+    if message.dtype not in ("f32", "bf16"):
+        raise Failure(Kind.INVALID, "A peer named a type of activations that does not exist.")
+    return Blueprint(read_model(message.model), plan, wishes, draft, message.dtype)
 
 
 def write_status(status: Status) -> wire.Status:
@@ -92,13 +123,14 @@ def write_status(status: Status) -> wire.Status:
     ]
     links = {node_id: wire.Link(**vars(link)) for node_id, link in status.speed.links.items()}
     return wire.Status(
-        leased_bytes=status.leased_bytes,
+        leases=[wire.Lease(**vars(lease)) for lease in status.leases],
         deployments=deployments,
         bytes_per_s=status.speed.bytes_per_s,
         links=links,
         members=status.members,
         leaving=status.leaving,
         unwanted=status.unwanted,
+        ceilings=status.ceilings,
     )
 
 
@@ -115,9 +147,10 @@ def read_status(message: wire.Status) -> Status:
         for d in message.deployments
     )
     links = {node_id: Link(link.round_trip_s, link.bytes_per_s) for node_id, link in message.links.items()}
-    speed = Speed(message.bytes_per_s, links)
+    speed = Speed(dict(message.bytes_per_s), links)
     members, unwanted = frozenset(message.members), frozenset(message.unwanted)
-    return Status(dict(message.leased_bytes), tuple(deployments), speed, members, message.leaving, unwanted)
+    leases = tuple(Lease(lease.plan_id, lease.pool, lease.memory_bytes) for lease in message.leases)
+    return Status(leases, tuple(deployments), speed, members, message.leaving, unwanted, dict(message.ceilings))
 
 
 def write_request(plan_id: str, request: TokenRequest) -> wire.TokenRequest:

@@ -9,6 +9,7 @@ from node.cluster.host import Host
 from node.cluster.peer import Peer, Workshop
 from node.cluster.values import Node, Speed
 from node.transport.client import RemotePeer
+from node.transport.codec import read_node
 from partitioning.plan import Link
 
 
@@ -17,15 +18,17 @@ class NetworkDirectory:
         self.own = own
         self.host = Host(own, self, workshop)
         self.network: Network | None = None  # replaced when the cluster key changes
-        self.bytes_per_s = 0.0  # of this node's memory, once it is measured
+        self.bytes_per_s: dict[str, float] = {}  # of each pool, once it is measured
 
     def nodes(self) -> list[Node]:
         hellos = sorted((member.hello for member in self._members().values()), key=lambda hello: (hello.name, hello.id))
-        return [self.own, *(Node(hello.id, hello.name, hello.backend, hello.memory_bytes) for hello in hellos)]
+        return [self.own, *map(read_node, hellos)]
 
     def speed(self) -> Speed:
         meters = {node_id: member.meter for node_id, member in self._members().items() if member.meter.bytes_per_s}
-        return Speed(self.bytes_per_s, {node_id: Link(m.round_trip_s, m.bytes_per_s) for node_id, m in meters.items()})
+        return Speed(
+            dict(self.bytes_per_s), {node_id: Link(m.round_trip_s, m.bytes_per_s) for node_id, m in meters.items()}
+        )
 
     def outsiders(self) -> list[obstacles.Outsider]:
         return obstacles.outsiders(self.network.membership) if self.network else []

@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING
 from download.folder import Folder
 from inference.adapters.lora import read_lora
 from inference.backends.choice import make_backend
+from inference.backends.probe import free_bytes
 from inference.checkpoints.encoder import read_dense, read_encoder
 from inference.checkpoints.reader import read_checkpoint
 from inference.constraints import Constraints
+from inference.pools import agreed_dtype
 from inference.request import Lexicon
 from inference.sampling import sample_rows
 from inference.shard import Shard
@@ -35,6 +37,7 @@ class Engine:
     _shard: Shard
     _encoder: "Encoder"
     _draft: DraftModel | None = None
+    free_bytes: int | None = None  # on its device, before the load
 
     def __init__(self) -> None:
         self._constraints = Constraints()
@@ -61,14 +64,16 @@ class Engine:
         return None
 
     def _load(self, order: Load) -> None:
+        self.free_bytes = free_bytes(order.pool)
         checkpoint = read_checkpoint(Folder(order.folder), allow_missing_shards=True)
         adapters = [read_lora(Folder(path)) for path in order.adapters]
-        backend = make_backend(order.precision, order.threads, order.cache_bytes)
+        backend = make_backend(order.precision, order.threads, order.cache_bytes, order.pool, order.dtype)
         self._shard = Shard(backend, checkpoint, order.layers, order.kv_tokens, order.slots, adapters)
         if order.draft:
             folder, precision, context = order.draft
             with self._dispensable():
-                backend = make_backend(precision, order.threads, order.cache_bytes)
+                dtype = agreed_dtype([order.pool], precision)
+                backend = make_backend(precision, order.threads, order.cache_bytes, order.pool, dtype)
                 self._draft = DraftModel(backend, read_checkpoint(Folder(folder)), context, checkpoint.spec.vocabulary)
 
     def _guess(self, order: Draft) -> tuple[tuple[int, ...], float]:
@@ -98,7 +103,7 @@ def main() -> None:
                 result = engine.carry_out(pickle.loads(incoming.read(int.from_bytes(length))))
             except Exception as error:  # noqa: BLE001
                 failure = as_failure(error)
-                result = Failed(failure.kind, failure.message)
+                result = Failed(failure.kind, failure.message, engine.free_bytes)
             connection.sendall(frame(result))
     os._exit(0)  # the kernels' threads do not stop for an orderly exit
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from api.errors import Kind
+from inference.pools import Pool
 from inference.request import Draw, Lexicon
 from inference.spec import Precision
 from inference.step import Step
@@ -18,6 +19,8 @@ class Load:
     folder: Path
     adapters: Sequence[Path]
     precision: Precision
+    pool: Pool
+    dtype: str
     layers: range
     kv_tokens: int
     slots: int
@@ -54,6 +57,7 @@ class Embed:
 class Failed:
     kind: Kind
     message: str
+    free_bytes: int | None = None  # see `OutOfMemory`
 
 
 Order = Load | Step | Sample | Draft | Lexicon | LoadEncoder | Embed

@@ -10,16 +10,20 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, NoReturn
 
 from api.errors import Failure, Kind
+from inference.pools import Pool
 from inference.request import Draw, Lexicon, Token
 from inference.step import Step
+from node.cluster.shortages import OutOfMemory
 from node.cluster.values import Blueprint, Holding, Model
 from node.lifeline import python_module
 from node.models.holdings import Holdings
 from node.worker.messages import LENGTH_BYTES, Draft, Failed, Load, LoadEncoder, Order, Sample, frame
 from node.worker.watchdog import until_stuck
+from partitioning.plan import Stage
 
 # NumPy's own thread pool would only compete with the kernels'.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+_BUFFER_BYTES = 2**20
 
 
 class WorkerProcess:
@@ -68,6 +72,8 @@ class WorkerProcess:
                 self._writer.close()
                 raise
         if isinstance(result, Failed):
+            if result.kind is Kind.OUT_OF_MEMORY:
+                raise OutOfMemory(result.message, result.free_bytes)
             raise Failure(result.kind, result.message)
         return result
 
@@ -75,6 +81,10 @@ class WorkerProcess:
 @asynccontextmanager
 async def worker_process(order: Load | LoadEncoder) -> AsyncIterator[WorkerProcess]:
     ours, theirs = socket.socketpair()
+    for end in (ours, theirs):  # macOS starts at 8 kB, which would pass a step on in hundreds of turns
+        with suppress(OSError):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
     reader, writer = await asyncio.open_connection(sock=ours, limit=2**22)
     with theirs:
         process = await asyncio.create_subprocess_exec(
@@ -101,19 +111,20 @@ async def worker_process(order: Load | LoadEncoder) -> AsyncIterator[WorkerProce
 
 
 class ProcessWorkshop:
-    def __init__(self, holdings: Holdings, threads: int, cache_bytes: int) -> None:
+    def __init__(self, holdings: Holdings, pools: Sequence[Pool], threads: int, cache_bytes: int) -> None:
+        self._pools = {pool.id: pool for pool in pools}
         self._holdings, self._threads, self._cache_bytes = holdings, threads, cache_bytes
 
     async def inspect(self, model: Model) -> Holding:
         return await self._holdings.inspect(model)
 
     @asynccontextmanager
-    async def worker(self, blueprint: Blueprint, layers: range) -> AsyncIterator[WorkerProcess]:
-        async with worker_process(await self._load_order(blueprint, layers)) as worker:
+    async def worker(self, blueprint: Blueprint, share: Stage) -> AsyncIterator[WorkerProcess]:
+        async with worker_process(await self._load_order(blueprint, share)) as worker:
             yield worker
 
-    async def _load_order(self, blueprint: Blueprint, layers: range) -> Load:
-        model, plan, draft = blueprint.model, blueprint.plan, None
+    async def _load_order(self, blueprint: Blueprint, share: Stage) -> Load:
+        model, plan, layers, draft = blueprint.model, blueprint.plan, share.layers, None
         folder, *adapters = await self._holdings.obtain(model, layers)
         if (small := blueprint.draft) and layers.start == 0:
             small_folder, *_ = await self._holdings.obtain(small, range(len(small.digests) - 1))
@@ -122,6 +133,8 @@ class ProcessWorkshop:
             folder,
             adapters,
             model.precision,
+            self._pools[share.pool],
+            blueprint.dtype,
             layers,
             plan.kv_tokens,
             plan.slots,

@@ -1,80 +1,13 @@
 """Each kernel against NumPy on odd shapes. test_kernels.py runs this once for each instruction set."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from inference.backends.choice import make_backend
-from inference.checkpoints.gguf.blocks import BLOCK_TYPES
-from inference.forms import FP8, Codes, Kind, Quantised
+from inference.forms import FP8
 from inference.rope import make_rope
 from inference.spec import Activation, Attention, Precision
 from inference.step import Segment
-
-rng = np.random.default_rng(0)
-# GGUF's, GPTQ's and AWQ's, and MLX's narrowest and widest.
-QUANTISED = [block.kind for block in BLOCK_TYPES.values()] + [Kind(4, zeros=True), Kind(8, scale="f32", zeros=True)]
-QUANTISED += [Kind(2, scale="bf16", offsets=True), Kind(8, scale="bf16", offsets=True), FP8]
-
-
-@dataclass
-class InMemory:
-    values: np.ndarray
-    origin = ""
-    shape = property(lambda self: self.values.shape)
-
-    def read(self):
-        return self.values
-
-    def chunks(self):
-        return iter(np.array_split(self.values, min(3, len(self.values))))
-
-
-class Coded(Quantised):
-    """A random quantised matrix, and in `values` what it stands for."""
-
-    kind = shape = origin = None
-
-    def __init__(self, kind, outputs, groups):
-        self.kind, self.shape, self.origin, self._groups = kind, (outputs, len(groups)), "", groups
-        by_group = (outputs, groups.max() + 1)
-        fields = {"values": rng.integers(0, 2**kind.bits, self.shape, np.uint8)}
-        scales = 2.0 ** rng.integers(-9, -6, by_group) * (
-            1 if kind.scale == "e8m0" else rng.integers(-99, 99, by_group) / 64
-        )
-        codes, fields["scales"] = fields["values"], scales.astype(np.float32)
-        if kind == FP8:
-            codes[codes & 0x7F == 0x7F] = 0
-            exponent, mantissa = (codes >> 3 & 15).astype(int), (codes & 7) / 8
-            steps = np.where(codes < 128, 1, -1) * np.ldexp(mantissa + (exponent > 0), np.maximum(exponent, 1) - 7)
-        else:
-            steps = np.array(kind.table or range(256), np.float64)[codes] - kind.centre
-        if kind.zeros:
-            fields["zeros"] = rng.integers(0, 2**kind.bits, by_group, np.uint8)
-            steps -= fields["zeros"][:, groups]
-        self.values = steps * scales[:, groups]
-        if kind.offsets:
-            fields["offsets"] = (rng.integers(-99, 99, by_group) / 1024).astype(np.float32)
-        offsets = fields["offsets"][:, groups] if kind.offsets else 0
-        if kind.sub:
-            fields["sub_scales"] = rng.integers(-9, 9, (outputs, len(groups) // kind.sub), np.int8)
-            self.values *= fields["sub_scales"].repeat(kind.sub, 1)
-            if kind.offsets:
-                fields["sub_offsets"] = fields["sub_scales"][::-1]
-                offsets = offsets * fields["sub_offsets"].repeat(kind.sub, 1)
-        self.values += offsets
-        self._fields = fields
-
-    def groups(self):
-        return self._groups
-
-    def codes(self):
-        for first in range(0, self.shape[0], 13):
-            yield Codes(**{name: field[first : first + 13] for name, field in self._fields.items()})
-
-
-def normal(*shape):
-    return rng.standard_normal(shape, np.float32)
+from tests.support.matrices import QUANTISED, Coded, InMemory, normal, rng
 
 
 def by_groups(values, rounding):

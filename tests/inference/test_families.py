@@ -17,6 +17,7 @@ from inference.shard import Shard
 from inference.spec import Precision
 from inference.step import Segment, StateAction, StateOp, Step
 from tests.support import shards
+from tests.support.closeness import typical_error
 from tests.support.families import CASES, MAIN, MULTIMODAL, ROPE_SWITCH, make_family, make_multimodal
 from tests.support.models import reference_logits
 
@@ -28,11 +29,6 @@ CHUNKS = [37, 1, 128, 2, 100, *[1] * 6]  # far past a window, and round its ring
 def family(tmp_path_factory):
     """In float16, so that the tuned kernels have the same weights, and round only the cache."""
     return cache(lambda name: make_family(tmp_path_factory.mktemp(name), name, dtype=torch.float16))
-
-
-def typical_error(got, expected):
-    """The median over positions: rounding may tip a near tie between two experts at a few."""
-    return np.median(np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1))
 
 
 def test_no_family_goes_untested():

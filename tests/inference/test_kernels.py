@@ -18,15 +18,22 @@ from inference.backends.cpu.pool import JOB_FIELDS, Pool
 from inference.backends.cpu.target import ISA
 from inference.forms import BF16, F16, F32
 from inference.step import Segment, Step
-from tests.inference.kernel_checks import QUANTISED, InMemory, as_held, by_groups, normal
+from tests.inference.kernel_checks import as_held, by_groups
 from tests.support import arm
+from tests.support.matrices import QUANTISED, InMemory, normal
 from tests.support.shards import backend_for, load, logits_in_chunks, run
 
-CHECKS = Path(__file__).with_name("kernel_checks.py")
+CHECKS = "-mtests.inference.kernel_checks"
 
 
 def python(*arguments, **env):
-    return subprocess.run([sys.executable, *arguments], env=os.environ | env, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+    )
 
 
 @pytest.mark.parametrize("isa", ISAS)

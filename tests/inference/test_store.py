@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from download.folder import Folder
+from inference.backends import store
 from inference.backends.choice import make_backend
-from inference.backends.cpu import store
 from inference.checkpoints.reader import read_checkpoint
 from inference.checkpoints.tensor import StoredTensor
 from inference.shard import Shard
@@ -90,7 +90,7 @@ def test_it_leaves_the_disk_room_and_does_without_a_folder(folder, monkeypatch):
 def test_a_crash_while_writing_leaves_nothing_that_is_used_and_is_cleared_up(folder):
     script = """
 import os, numpy
-from inference.backends.cpu import store
+from inference.backends import store
 os.fsync, store._LEFT_FREE_BYTES = lambda _: os.kill(os.getpid(), 9), 0
 store.Store(3000).kept("a", 1000, lambda: numpy.zeros(1000, "u1"))
 """

@@ -43,7 +43,7 @@ def test_every_command_is_kept_from_nodejs_and_every_option_is_a_variable():
 def test_light_commands_import_nothing_heavy_and_the_daemon_no_framework():
     for module, heavy in [
         ("node.cli.app", "numpy grpc aiohttp"),
-        ("node.daemon", "torch numba transformers huggingface_hub"),
+        ("node.daemon", "torch mlx numba transformers huggingface_hub"),
     ]:
         script = f"import sys, {module}; print(*sys.modules)"
         loaded = subprocess.run(
@@ -63,7 +63,7 @@ def test_light_commands_import_nothing_heavy_and_the_daemon_no_framework():
         (["start", "--interface", "lo", "--model", "/no/such/folder"], "no folder"),
         (["start", "--interface", "lo", "--model", "org/m:q3"], ":q4"),
         (["start", "--interface", "lo", "--peer", "a:b"], "HOST:PORT"),
-        (["start", "--interface", "lo", "--backend", "cuda"], "CPU"),
+        (["start", "--interface", "lo", "--backend", "tpu"], "cuda, mps or mlx"),
         (["start", "--interface", "lo", "--api-port", "TAKEN"], "--api-port"),
         (["start", "--interface", "lo", "--peer-port", "TAKEN"], "--peer-port"),
         (["chat", "org/absent", "--offline", "-p", "Hi"], "offline"),
@@ -77,4 +77,4 @@ def test_a_mistake_gets_its_remedy_and_no_traceback(tmp_path, arguments, words):
 
 
 def test_a_name_cannot_forge_a_line():
-    assert "\n" not in members_line({"nodes": [{"name": "a\nAPI key: x", "backend": "cpu", "memory_bytes": 1}]})
+    assert "\n" not in members_line({"nodes": [{"name": "a\nAPI key: x", "pools": [{"id": "cpu", "memory_bytes": 1}]}]})

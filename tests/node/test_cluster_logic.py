@@ -5,18 +5,21 @@ import itertools
 import random
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from api.errors import Failure, Kind
+from inference.pools import Pool
 from inference.request import Sampling, Token, TokenRequest
 from inference.spec import Precision
 from inference.step import Segment, StateAction, StateOp, Step, Tensor
-from node.cluster import stage
+from node.cluster import shortages, stage
 from node.cluster.decision import Demand, decide
 from node.cluster.host import Host
 from node.cluster.placement import Placement
 from node.cluster.replay import tokens_of
+from node.cluster.shortages import OutOfMemory
 from node.cluster.survey import Survey
 from node.cluster.values import Holding, Hop, Model, Node, Speed, Wishes
 from node.transport import codec
@@ -37,9 +40,11 @@ class Home:
 
     def __init__(self):
         self.hosts, self.loads, self.seeds, self.broken_steps = {}, [], itertools.count(), 0
+        self.rates, self.really_free, self.tells_free = {}, {}, True  # by pool
 
-    def add(self, name, memory_bytes):
-        node = Node(name, name, "fake", memory_bytes)
+    def add(self, name, memory_bytes, **gpus):
+        pools = [Pool(pool, "cuda", size, True) for pool, size in gpus.items()]
+        node = Node(name, name, (*pools, Pool(memory_bytes=memory_bytes)))
         self.hosts[node] = Host(node, self, self)
 
     def gateway(self, **wishes):
@@ -53,7 +58,7 @@ class Home:
         return list(self.hosts)
 
     def speed(self):
-        return Speed()
+        return Speed(self.rates)
 
     def peer(self, node_id, name):
         if host := next((host for node, host in self.hosts.items() if node.id == node_id), None):
@@ -65,8 +70,10 @@ class Home:
         return Holding(DIGESTS)
 
     @asynccontextmanager
-    async def worker(self, blueprint, layers):
+    async def worker(self, blueprint, share):
         self.loads.append(blueprint.model.name)
+        if share.memory_bytes > (free_bytes := self.really_free.get(share.pool, share.memory_bytes)):
+            raise OutOfMemory("It ran out of memory.", free_bytes if self.tells_free else None)
         yield self
 
     async def forward(self, step):
@@ -89,7 +96,7 @@ async def home():
     yield home
     for host in home.hosts.values():
         await host.vacate()
-    assert not any(status.leased_bytes for status in (await Survey.take(home)).statuses.values())
+    assert not any(status.leases for status in (await Survey.take(home)).statuses.values())
 
 
 def stream(gateway, name, length=4):
@@ -176,7 +183,7 @@ async def test_a_much_faster_node_takes_an_idle_model_over(home, monkeypatch):
 
     class Measured:
         def __init__(self, bytes_per_s):
-            self.nodes, self.peer, self.speed = home.nodes, home.peer, lambda: Speed(bytes_per_s)
+            self.nodes, self.peer, self.speed = home.nodes, home.peer, lambda: Speed({"cpu": bytes_per_s})
 
     async def driver():
         await ask(gateway, "m")
@@ -254,6 +261,46 @@ async def test_stages_work_at_the_same_time(home, monkeypatch):
 
     await asyncio.gather(*(stream_to_its_end() for _ in range(6)))
     assert (2, 3) in overlaps
+
+
+async def pools_of(home, name):
+    (plan,) = (d.blueprint.plan for d in (await Survey.take(home)).running() if d.blueprint.model.name == name)
+    return [(stage.pool, len(stage.layers)) for stage in plan.stages]
+
+
+@pytest.mark.parametrize("tells_free", [True, False])
+async def test_a_gpu_that_runs_out_of_memory_gets_less_for_a_while(home, monkeypatch, tells_free):
+    home.add("a", 20_000, gpu=5000)
+    home.rates, home.really_free, home.tells_free = {"gpu": 1e5, "cpu": 1e3}, {"gpu": 2600}, tells_free
+    gateway = home.gateway()
+    assert await ask(gateway, "m") == [1, 2, 3]
+    assert await pools_of(home, "m") == [("gpu", 2), ("cpu", 2)] and len(home.loads) == 3
+    (status,) = (await Survey.take(home)).statuses.values()
+    assert codec.read_status(codec.write_status(status)) == status and status.ceilings["gpu"] < 2600
+
+    home.really_free, loop = {}, asyncio.get_running_loop()
+    monkeypatch.setattr(
+        shortages, "asyncio", SimpleNamespace(get_running_loop=lambda: SimpleNamespace(time=lambda: loop.time() + 601))
+    )
+    await gateway.tend(demand("m"))
+    assert await pools_of(home, "m") == [("gpu", 4)]
+
+
+async def test_a_model_that_fits_no_more_is_refused_with_the_pool_that_ran_out(home):
+    home.add("a", 10, gpu=5000)
+    home.really_free = {"gpu": 500}
+    with pytest.raises(Failure, match=r"does not fit.*a \(gpu\) ran out of memory"):
+        await ask(home.gateway(), "m")
+
+
+@pytest.mark.parametrize(("gpu_rate", "running"), [(1e5, ["second"]), (2e3, ["first", "second"])])
+async def test_an_idle_model_gives_up_a_much_faster_gpu(home, gpu_rate, running):
+    home.add("a", 20_000, gpu=5000)
+    home.rates = {"gpu": gpu_rate, "cpu": 1e3}
+    for name in ("first", "second"):
+        await ask(home.gateway(), name)
+    assert [name for name, *_ in await home.layouts()] == running
+    assert await pools_of(home, running[0]) == [("gpu", 4)]
 
 
 def test_a_step_crosses_the_wire_whole():

@@ -63,8 +63,7 @@ def test_every_layer_once_contiguous_and_within_memory(cluster, costs, context, 
     assert all(sizes(plan)) and len({stage.node_id for stage in plan.stages}) == len(plan.stages)
     assert context <= plan.kv_tokens <= 4 * (context + 31) and plan.kv_tokens % 32 == 0
     memory = {device.id: device.memory_bytes for device in cluster}
-    rivals = [stage.node_id for stage in plan.stages] if "for speed" in plan.reason else memory
-    assert memory[plan.stages[0].node_id] == max(memory[rival] for rival in rivals)
+    assert "for speed" in plan.reason or memory[plan.stages[0].node_id] == max(memory.values())
     for stage in plan.stages:
         held = 0
         for own in costs.layers[stage.layers.start : stage.layers.stop]:
@@ -183,7 +182,8 @@ def measured(*kinds, round_trips_ms=None):
         (measured((2000, 10), (1000, 0)), [0], "fits on one node"),
         (measured((2000, 10), (500, 40), (400, 40)), [1, 2], "would fit on one node, and is faster on one more"),
         (measured((2000, 10), (500, 13), (400, 13)), [0], "fits on one node"),
-        (measured((2000, 10), (500, 40), (400, 40), round_trips_ms={(1, 2): 30}), [0], "fits on one node"),
+        (measured((2000, 10), (500, 40), (400, 40), round_trips_ms={(1, 2): 30}), [1, 0], "faster on one more"),
+        (measured((2000, 10), (500, 40), round_trips_ms={(0, 1): 30}), [0], "fits on one node"),
         (measured((500, 20), (450, 20), (400, 20), round_trips_ms={(0, 1): 30}), [0, 2], "needs 2 nodes"),
     ],
 )

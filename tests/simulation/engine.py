@@ -8,6 +8,7 @@ from dataclasses import replace
 from api.errors import Failure, Kind
 from inference.request import Token
 from inference.step import HIDDEN, PAGE_TOKENS, Segment, Tensor
+from node.cluster.shortages import OutOfMemory
 from node.cluster.values import Holding
 
 LAYERS = 8
@@ -45,16 +46,19 @@ def reference(model, prompt, length):
 
 class Workshop:
     def __init__(self, rng):
-        self._rng, self.workers = rng, []
+        self._rng, self.workers, self.short_of_memory = rng, [], False
 
     async def inspect(self, model):
         return Holding(DIGESTS)
 
     @asynccontextmanager
-    async def worker(self, blueprint, layers):
-        self.workers.append(worker := Worker(blueprint, layers, self._rng))
+    async def worker(self, blueprint, share):
+        self.workers.append(worker := Worker(blueprint, share.layers, self._rng))
         try:
             await worker.work(self._rng.choice([0.1, 0.5, 0.5, 2, 2, 2, 2, 17]))  # some loads outlast any timeout
+            if self.short_of_memory:
+                self.short_of_memory = False
+                raise OutOfMemory("It ran out of memory.", self._rng.choice([None, share.memory_bytes - 1]))
             yield worker
         finally:
             self.workers.remove(worker)

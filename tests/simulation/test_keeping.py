@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from api.errors import Failure, Kind
+from inference.pools import Pool
 from networking import membership
 from node.cluster.crashes import Crashes
 from node.cluster.values import Node, State
@@ -15,7 +16,7 @@ from tests.simulation.world import MODELS, Machine, World
 
 def with_one_node(script):
     async def main():
-        world.everyone.append(machine := Machine(world, Node("1", "attic", "fake", 12_000), {}))
+        world.everyone.append(machine := Machine(world, Node("1", "attic", (Pool(memory_bytes=12_000),)), {}))
         await script(world, machine)
         await world.shut_down([])
 
@@ -67,8 +68,8 @@ def test_a_model_that_a_user_unloads_stays_unloaded_until_it_is_asked_for():
         (demand,) = machine.placement.wanted.values()
         await machine.placement.unload(demand.model)
         await asyncio.sleep(60)
-        assert not (await machine.directory.host.status()).leased_bytes
+        assert not (await machine.directory.host.status()).leases
         await world.ask(machine, MODELS[0], (1,), 2)
-        assert (await machine.directory.host.status()).leased_bytes
+        assert (await machine.directory.host.status()).leases
 
     with_one_node(script)

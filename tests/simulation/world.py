@@ -6,10 +6,12 @@ import logging
 import random
 from collections import Counter
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 from api.errors import Failure, Kind
+from inference.pools import Pool
 from inference.request import Sampling, TokenRequest
 from inference.spec import Precision
 from networking import membership
@@ -23,9 +25,10 @@ from node.cluster.leaving import hand_over
 from node.cluster.placement import Placement
 from node.cluster.replay import tokens_of
 from node.cluster.values import Model, Node, State, Wishes
+from node.transport.codec import write_node
 from node.transport.directory import NetworkDirectory
 from node.transport.service import ClusterService
-from partitioning.plan import Device, LayerCost, ModelCosts
+from partitioning.plan import LayerCost, ModelCosts
 from partitioning.planner import fits
 from tests.simulation import clock, engine
 from tests.simulation.wire import Wire
@@ -33,7 +36,15 @@ from tests.simulation.wire import Wire
 COSTS = ModelCosts((LayerCost(100, 1),) * engine.LAYERS, 0, 0, 0, 1024, 32)  # 9,000 bytes, or 4,900 at 512 tokens
 MODELS = [Demand(Model(name, "", name, Precision.F32, engine.DIGESTS), COSTS, {}) for name in ("m", "mm")]
 KEY, PORT, ANSWER_S = ClusterKey(bytes(32)), 8416, 600
-PASSING = {Kind.BUSY, Kind.PLAN_LOST, Kind.WORKER_LOST, Kind.UNAVAILABLE, Kind.DOES_NOT_FIT, Kind.TOO_LONG}
+PASSING = {
+    Kind.BUSY,
+    Kind.PLAN_LOST,
+    Kind.WORKER_LOST,
+    Kind.OUT_OF_MEMORY,
+    Kind.UNAVAILABLE,
+    Kind.DOES_NOT_FIT,
+    Kind.TOO_LONG,
+}
 
 
 class Machine:
@@ -44,8 +55,9 @@ class Machine:
         self.frozen, self.killed, self.leaving, self.postponed, self.requests = False, False, False, [], []
         self.workshop = engine.Workshop(rng)
         self.directory = NetworkDirectory(node, self.workshop)
-        self.directory.bytes_per_s = rng.choice([0, 1e4, 1e4, 4e4])
-        hello = Hello(wire_version=WIRE_VERSION, run=str(rng.random()), addresses=[f"{self.host}:{PORT}"], **vars(node))
+        self.directory.bytes_per_s = {p.id: rate for p in node.pools if (rate := rng.choice([0, 1e4, 1e4, 4e4]))}
+        hello = Hello(wire_version=WIRE_VERSION, run=str(rng.random()), addresses=[f"{self.host}:{PORT}"])
+        hello.MergeFrom(write_node(node))
         named = [Address(host, PORT) for host in list(world.wire.machines)[:1] if host != self.host]
         self.membership = membership.Membership(hello, KEY, Scope((self.host,), False), named, list, known)
         self.directory.network = SimpleNamespace(membership=self.membership)
@@ -73,7 +85,9 @@ class World:
 
     def join(self):
         if (number := len(self.wire.machines) + 1) <= self.most:
-            node = Node(str(number), f"node{number}", "fake", self.rng.choice([1500, 3000, 5000, 5000, 12_000, 24_000]))
+            size, count = self.rng.choice([1500, 3000, 5000, 5000, 12_000, 24_000]), self.rng.choice([1, 1, 2, 3])
+            pools = tuple(Pool(name, "cpu", size // count) for name in ("cpu", "a", "b")[:count])
+            node = Node(str(number), f"node{number}", pools)
             self.everyone.append(Machine(self, node, {}))
 
     def restart(self):
@@ -117,7 +131,9 @@ class World:
 
     def disturb(self, machine):
         rng, wire, hosts = self.rng, self.wire, list(self.wire.machines)
-        match rng.choice(["kill", "freeze", "leave", "worker", "split", "cut", "delay", "join", "mend", "cancel"]):
+        match rng.choice(
+            ["kill", "freeze", "leave", "worker", "memory", "split", "cut", "delay", "join", "mend", "cancel"]
+        ):
             case "kill":
                 machine.kill()
             case "freeze":
@@ -127,6 +143,8 @@ class World:
             case "worker":
                 for worker in machine.workshop.workers:
                     worker.crashed.set()
+            case "memory":
+                machine.workshop.short_of_memory = True
             case "split":
                 side = rng.sample(hosts, len(hosts) // 2)
                 wire.cuts |= {(a, b) for a in hosts for b in hosts if (a in side) != (b in side)}
@@ -146,6 +164,7 @@ class World:
     def mend(self):
         self.wire.cuts, self.wire.delay_s = set(), 0.002
         for machine in self.wire.machines.values():
+            machine.workshop.short_of_memory = False
             if not machine.killed:
                 clock.thaw(machine)
 
@@ -154,7 +173,8 @@ class World:
             await asyncio.sleep(0.5)
             for machine in self.up():
                 stages = machine.directory.host._stages.values()
-                assert sum(stage.share.memory_bytes for stage in stages) <= machine.node.memory_bytes
+                for pool in machine.node.pools:
+                    assert sum(s.share.memory_bytes for s in stages if s.share.pool == pool.id) <= pool.memory_bytes
                 assert len(machine.workshop.workers) <= len(stages)
 
     async def run(self):
@@ -200,7 +220,10 @@ class World:
         await asyncio.sleep(10)
         machines = self.up()
         assert all(len(machine.directory.nodes()) == len(machines) for machine in machines)
-        can = fits([Device(m.node.id, "", m.node.memory_bytes) for m in machines], COSTS, 512)
+        offers = ((device, m.directory.host._shortages.ceilings) for m in machines for device in m.node.devices())
+        can = fits(
+            [replace(d, memory_bytes=ceilings.get(d.pool, d.memory_bytes)) for d, ceilings in offers], COSTS, 512
+        )
         askers = [(self.rng.choice(machines), demand) for demand in [*MODELS, MODELS[0]]]
         outcomes = await asyncio.gather(*(m.spawn(self.ask(m, demand, (1, 2, 3), 5)) for m, demand in askers))
         assert all(outcome.startswith("answered") == can for outcome in outcomes), outcomes
@@ -211,8 +234,8 @@ class World:
         def leaks():
             hosts = {machine.node.id: machine.directory.host for machine in self.up()}
             drivers = [driver for host in hosts.values() for driver in host._drivers.values() if not driver.failure]
-            due = {(stage.node_id, d.blueprint.plan.id) for d in drivers for stage in d.blueprint.plan.stages}
-            held = {(node_id, plan_id) for node_id, host in hosts.items() for plan_id in host._stages}
+            due = {(stage.key, d.blueprint.plan.id) for d in drivers for stage in d.blueprint.plan.stages}
+            held = {(s.share.key, s.blueprint.plan.id) for host in hosts.values() for s in host._stages.values()}
             busy = [
                 d
                 for d in drivers

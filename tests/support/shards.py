@@ -29,7 +29,7 @@ def run(shards, *segments):
     return shards[0].logits(step)
 
 
-def logits_in_chunks(shards, tokens, sizes, **segment):
+def logits_in_chunks(shards, tokens, sizes, pages=PAGES, **segment):
     """Every position's logits."""
     edges = pairwise(np.cumsum([0, *sizes]).tolist())
-    return np.concatenate([run(shards, Segment(0, a, tuple(tokens[a:b]), PAGES, b - a, **segment)) for a, b in edges])
+    return np.concatenate([run(shards, Segment(0, a, tuple(tokens[a:b]), pages, b - a, **segment)) for a, b in edges])

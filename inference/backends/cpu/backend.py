@@ -15,7 +15,7 @@ from inference.backends.cpu.jobs import Jobs, Tape
 from inference.backends.cpu.layout import Layout
 from inference.backends.cpu.packing import Stack
 from inference.backends.cpu.pool import shared_pool
-from inference.backends.cpu.store import Store
+from inference.backends.store import Store
 from inference.rope import Floats, Rope
 from inference.spec import Activation, Attention, Delta, Experts, Precision
 from inference.step import Segment
@@ -24,6 +24,8 @@ _TAPES_KEPT = 64
 
 
 class CpuBackend:
+    dtype = "f32"
+
     def __init__(self, precision: Precision, threads: int, cache_bytes: int) -> None:
         self._precision, self._jobs, self._store = precision, Jobs(shared_pool(threads)), Store(cache_bytes)
         self._layout = Layout(threads)

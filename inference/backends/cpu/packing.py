@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate, groupby
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from inference.backends.base import Stored
 from inference.backends.cpu.blocks import strip_width
 from inference.backends.cpu.jobs import Jobs, aligned_bytes
 from inference.backends.cpu.quantiser import quantise_group
-from inference.backends.cpu.recoding import DENSE_WIDTH, STORAGE, read_codes, widened, write_codes
+from inference.backends.cpu.recoding import DENSE_WIDTH, read_codes, write_codes
 from inference.backends.cpu.scalars import floats_at, to_bf16, to_f16, uint16s_at
-from inference.backends.cpu.store import Store
 from inference.backends.cpu.target import ISA, LANES, task
-from inference.errors import ModelError
-from inference.forms import BF16, F16, F32, Q4, Q8, Form, Quantised, arrange, even_groups, held_form
+from inference.backends.stacking import Run, runs_of, stacked_biases
+from inference.backends.store import Store
+from inference.floats import STORAGE, widened
+from inference.forms import BF16, F16, F32, Q4, Q8, Form, even_groups
 from inference.spec import GROUP, Precision, round_up
 
 _PACKED = (Q4, Q8, F16, BF16, F32)  # from floats; `_pack` knows them by their place here
@@ -52,42 +52,24 @@ def pack(
     biases: Sequence[Sequence[Stored]],
 ) -> Stack:
     """`weights` and `biases` are by expert."""
-    runs = groupby(zip(*weights, strict=True), lambda alike: [held_form(w, w.shape[1], precision) for w in alike])
-    matrices = tuple(_pack_matrix(jobs, store, forms, list(zip(*run, strict=True))) for forms, run in runs)
-    bias = np.stack([np.concatenate([part.read() for part in own]) for own in biases]) if biases[0] else None
-    return Stack(matrices, bias)
+    return Stack(tuple(_pack_matrix(jobs, store, run) for run in runs_of(weights, precision)), stacked_biases(biases))
 
 
-def _pack_matrix(jobs: Jobs, store: Store, forms: Sequence[Form], experts: Sequence[Sequence[Stored]]) -> Matrix:
-    form, outputs, inputs = forms[0], sum(part.shape[0] for part in experts[0]), experts[0][0].shape[1]
-    if any(replace(other, order=form.order) != form for other in forms):
-        raise ModelError(
-            "The experts of one layer are quantised in different ways, which is not implemented. Add :bf16."
-        )
-    width = strip_width(ISA, form.kind)
-    shape = (len(experts), round_up(outputs, GROUP) // width, form.tiles, width * form.tile_bytes)
+def _pack_matrix(jobs: Jobs, store: Store, run: Run) -> Matrix:
+    form, width = run.form, strip_width(ISA, run.form.kind)
+    shape = (len(run.experts), round_up(run.outputs, GROUP) // width, form.tiles, width * form.tile_bytes)
 
     def fill() -> NDArray[np.uint8]:
         packed = aligned_bytes(math.prod(shape), zeros=True)
-        for strips, own_form, parts in zip(packed.reshape(shape), forms, experts, strict=True):
-            for row, part in zip(accumulate((part.shape[0] for part in parts), initial=0), parts, strict=False):
-                if isinstance(part, Quantised) and part.form == own_form:
-                    write_codes(strips, row, part)
-                else:
-                    _write_floats(jobs, strips, form, row, part)
+        for expert, row, part, coded in run.parts():
+            if coded:
+                write_codes(packed.reshape(shape)[expert], row, coded)
+            else:
+                _write_floats(jobs, packed.reshape(shape)[expert], form, row, part)
         return packed
 
-    def columns_of(own_form: Form, part: Stored) -> NDArray[np.int32]:
-        groups = part.groups() if own_form.order and isinstance(part, Quantised) else np.zeros(inputs, np.int32)
-        return arrange(groups, form.tile_inputs)[0]
-
-    origins = [part.origin for parts in experts for part in parts]
-    strips = store.kept(f"{LANES} {form} {origins}" if all(origins) else "", math.prod(shape), fill).reshape(shape)
-    rearranged = inputs % GROUP or any(other.order for other in forms)
-    columns = (
-        np.stack([columns_of(own, parts[0]) for own, parts in zip(forms, experts, strict=True)]) if rearranged else None
-    )
-    return Matrix(form, strips, outputs, inputs, columns)
+    strips = store.kept(run.key(str(LANES)), math.prod(shape), fill).reshape(shape)
+    return Matrix(form, strips, run.outputs, run.inputs, run.columns())
 
 
 def _write_floats(jobs: Jobs, strips: NDArray[np.uint8], form: Form, row: int, part: Stored) -> None:
@@ -104,9 +86,7 @@ def read_rows(matrix: Matrix, rows: Sequence[int]) -> NDArray[np.float32]:
     """Rows of an embedding."""
     form, strips = matrix.form, matrix.strips[0]
     if form.kind.is_integer:
-        values = read_codes(strips, form, rows).weights(
-            form.kind, even_groups(form.tiles * form.tile_inputs, form.tile_inputs)
-        )
+        values = read_codes(strips, form, rows).weights(form.kind, even_groups(form.places, form.tile_inputs))
     else:
         strip, lane = np.divmod(rows, DENSE_WIDTH)
         stored = strips.view(STORAGE[form.kind.element]).reshape(len(strips), -1, DENSE_WIDTH)[strip, :, lane]

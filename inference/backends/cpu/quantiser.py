@@ -1,12 +1,28 @@
 """Choosing the scale and the steps of a group of weights, for `:q4` and `:q8`."""
 
+from typing import Any
+
+import numpy as np
 from llvmlite import ir
 from numba import types
+from numpy.typing import NDArray
 
 from inference.backends.cpu import emit
 from inference.backends.cpu.emit import F32, I32, Builder, Value, call, like, multiply_add, operation, splat, spread
-from inference.backends.cpu.scalars import f32, floats_at, from_f16, greater, nearest, to_f16, uint16s_at, uint32s_at
-from inference.backends.cpu.target import LANES, helper
+from inference.backends.cpu.jobs import Jobs
+from inference.backends.cpu.scalars import (
+    f32,
+    floats_at,
+    from_f16,
+    greater,
+    nearest,
+    to_f16,
+    uint8s_at,
+    uint16s_at,
+    uint32s_at,
+)
+from inference.backends.cpu.target import LANES, helper, task
+from inference.forms import Codes, Kind
 from inference.spec import GROUP
 
 _TRIALS = 16
@@ -53,20 +69,50 @@ def _best_scale(builder: Builder, address: Value, inverse_extreme: Value, offset
 
 
 @helper
-def quantise_group(bits: int, address: int, tile: int, lane: int) -> None:
-    """The value furthest from zero goes to the low end, where the range is one step longer."""
-    values, highest, lowest, offset = floats_at(address), f32(0), f32(0), 1 << (bits - 1)
+def _choose_scale(address: int, offset: int) -> Any:
+    """Its float16 bits, and its inverse. The value furthest from zero goes to the low end, which is a step longer."""
+    values, highest, lowest = floats_at(address), f32(0), f32(0)
     for index in range(GROUP):
         highest, lowest = greater(highest, values[index]), greater(lowest, -values[index])
     extreme = highest if highest > lowest else -lowest
     scale_bits = to_f16(extreme * _best_scale(address, f32(1) / extreme, offset) if abs(extreme) > 1e-30 else f32(0))
     scale = from_f16(scale_bits)
-    inverse = f32(1) / scale if scale != 0 else f32(0)
+    return scale_bits, f32(1) / scale if scale != 0 else f32(0)
+
+
+@helper
+def _code(value: Any, offset: int) -> Any:
+    return min(max(nearest(value) + offset, 0), 2 * offset - 1)
+
+
+@helper
+def quantise_group(bits: int, address: int, tile: int, lane: int) -> None:
+    """Into a lane of a strip's tile."""
+    values, offset = floats_at(address), 1 << (bits - 1)
+    scale_bits, inverse = _choose_scale(address, offset)
     words = uint32s_at(tile + 4 * lane)
     for quad in range(GROUP // 4):
         word = 0
         for index in range(4):
-            step = nearest(values[4 * quad + index] * inverse) + offset
-            word |= min(max(step, 0), 2 * offset - 1) << (8 * index)
+            word |= _code(values[4 * quad + index] * inverse, offset) << (8 * index)
         words[quad % bits * LANES] |= word << (quad // bits * 4)
     uint16s_at(tile + 4 * bits * LANES)[lane] = scale_bits
+
+
+def quantise(jobs: Jobs, rows: NDArray[np.float32], kind: Kind) -> Codes:
+    """For the other back ends, so that a precision means the same weights on each. Rows are padded to whole groups."""
+    rows = np.ascontiguousarray(np.pad(rows, ((0, 0), (0, -rows.shape[1] % GROUP))))
+    values, scales = np.empty(rows.shape, np.uint8), np.empty((len(rows), rows.shape[1] // GROUP), np.float16)
+    jobs.run(_quantise_row, len(rows), rows, values, scales, scales.shape[1], kind.centre)
+    return Codes(values, scales.astype(np.float32))
+
+
+@task
+def _quantise_row(arguments: Any, row: int, thread: int) -> None:
+    groups, offset = arguments[3], arguments[4]
+    for group in range(row * groups, (row + 1) * groups):
+        address = arguments[0] + 4 * GROUP * group
+        scale_bits, inverse = _choose_scale(address, offset)
+        uint16s_at(arguments[2])[group] = scale_bits
+        for index in range(GROUP):
+            uint8s_at(arguments[1])[GROUP * group + index] = _code(floats_at(address)[index] * inverse, offset)

@@ -8,17 +8,10 @@ from numpy.typing import NDArray
 
 from inference.backends.cpu.blocks import FP8_SHRINK, field_places, planes, strip_width
 from inference.backends.cpu.target import ISA, LANES
+from inference.floats import STORAGE, narrowed, widened
 from inference.forms import F16, FP8, SCALE_BYTES, Codes, Form, Kind, Quantised, arrange
 
 DENSE_WIDTH = strip_width(ISA, F16)
-STORAGE = {"f16": "<f2", "bf16": "<u2", "f32": "<f4", "e8m0": "u1", "u8": "u1", "i8": "i1"}
-_FLOAT_SHIFTS = {"bf16": 16, "e8m0": 23}  # these are the upper bits of a float32
-
-
-def widened(stored: NDArray[Any], element: str) -> NDArray[Any]:
-    if element in _FLOAT_SHIFTS:
-        return (stored.astype(np.uint32) << _FLOAT_SHIFTS[element]).view(np.float32)
-    return stored.astype(np.float32) if element == "f16" else stored
 
 
 def write_codes(strips: NDArray[np.uint8], first_row: int, matrix: Quantised) -> None:
@@ -63,8 +56,7 @@ def _write_integers(
     _words(strips, kind)[strip, :, :, :, lane] = np.moveaxis(stored, 0, 3)
     for name, element, field in _fields(strips, kind):
         given = getattr(codes, name) if name.startswith("sub_") else getattr(codes, name).take(owners, 1)
-        given = given.view(np.uint32) >> _FLOAT_SHIFTS[element] if element in _FLOAT_SHIFTS else given
-        field[strip, :, :, lane] = given.reshape(*values.shape[:2], -1)
+        field[strip, :, :, lane] = narrowed(given, element).reshape(*values.shape[:2], -1)
 
 
 def _write_fp8(

@@ -1,0 +1,1 @@
+"""The `Backend` protocol over an array library. It imports none: `pytorch/` and `apple/` each supply one."""

@@ -1,0 +1,248 @@
+"""The `Backend` protocol on any `Library`. Only `numpy`, `pairs` and the plain path's experts wait for the device."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inference.backends.arrays import delta
+from inference.backends.arrays.gathering import Gathering, gatherings
+from inference.backends.arrays.library import Choice, Library
+from inference.backends.arrays.loading import MatrixLoader, Part, Quantiser
+from inference.backends.arrays.trials import Trials
+from inference.backends.base import Array, Stored, in_turn
+from inference.backends.stacking import stacked_biases
+from inference.backends.store import Store
+from inference.rope import Floats, Rope
+from inference.spec import Activation, Attention, Delta, Experts, Precision
+from inference.step import PAGE_TOKENS, Segment
+
+_SORTED_FROM = 64  # copies. Then each expert's rows are put together, so that its weights are read once
+
+
+@dataclass(frozen=True)
+class _Stack:
+    parts: tuple[Part, ...]
+    bias: Array | None  # [expert, output]
+
+
+@dataclass(frozen=True)
+class _Cache:
+    arrays: tuple[Any, Any]  # keys and values, [slot, place, head, dimension]; a pool of pages is one slot
+    ring: int  # the places in a slot; 0 for pages
+    window: int
+
+
+@dataclass(frozen=True)
+class _DeltaState:
+    arrays: tuple[Any, Any]  # by slot: the convolution's last inputs, and the heads' matrices
+    spec: Delta
+    owners: Array  # the key head of each value head
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """What layers have in common is made for the first that needs it."""
+
+    segments: Sequence[Segment]
+    rotations: dict[tuple[Rope, int], Callable[[Array], Array]] = field(default_factory=dict)
+    gatherings: dict[tuple[int, int], list[Gathering]] = field(default_factory=dict)  # uploaded; `seen` is a mask
+
+    def __iter__(self) -> Iterator[tuple[Segment, slice]]:
+        row = 0
+        for segment in self.segments:
+            yield segment, slice(row, row := row + len(segment.tokens))
+
+
+@dataclass(frozen=True)
+class _Routing:
+    choice: Choice  # for each copy
+    sources: Array  # the row of each copy
+    places: Array | None  # of each row's copies in turn, if they were sorted
+    weights: Array  # [row, copy]
+
+
+class ArrayBackend:
+    through = staticmethod(in_turn)
+
+    def __init__(self, library: Library, precision: Precision, dtype: str, store: Store, quantiser: Quantiser) -> None:
+        self._library, self._xp, self._precision, self.dtype = library, library.xp, precision, dtype
+        self._half = precision.value if precision in (Precision.F32, Precision.F16) else library.half
+        self._trials = Trials(library, dtype)
+        self._loader = MatrixLoader(library, self._trials, store, quantiser, self._half)
+
+    def load_linear(self, weights: Sequence[Stored], biases: Sequence[Stored], exact: bool = False) -> _Stack:
+        as_stored = exact and self._precision is not Precision.F32
+        return self._stack([weights], [biases], Precision.STORED if as_stored else self._precision)
+
+    def load_bank(self, weights: Sequence[Sequence[Stored]], biases: Sequence[Sequence[Stored]]) -> _Stack:
+        return self._stack(weights, biases, self._precision)
+
+    def load_vocabulary(self, weight: Stored) -> _Stack:
+        return self._stack([[weight]], [[]], self._precision.for_vocabulary)
+
+    def kv_cache(self, spec: Attention, pages: int, slots: int = 0) -> _Cache:
+        self._trials.for_attention(spec, self._half)
+        shape = (pages * PAGE_TOKENS, spec.kv_heads, spec.head_dim)
+        keys, values = (self._library.slots(slots or 1, shape, self._half) for _ in range(2))
+        return _Cache((keys, values), shape[0] if slots else 0, spec.window)
+
+    def delta_state(self, spec: Delta, slots: int) -> _DeltaState:
+        library, heads = self._library, np.arange(spec.value_heads)
+        recent = library.slots(slots, (spec.kernel - 1, spec.channels), "f32")
+        matrices = library.slots(slots, (spec.value_heads, spec.key_dim, spec.value_dim), "f32")
+        owners = heads % spec.key_heads if spec.tiled else heads // (spec.value_heads // spec.key_heads)
+        return _DeltaState((recent, matrices), spec, library.upload(owners))
+
+    def copy_slot(self, state: _Cache | _DeltaState, source: int, target: int) -> None:
+        for slots in state.arrays:
+            self._library.put(slots, target, slots[source])
+
+    def batch(self, segments: Sequence[Segment], ropes: Iterable[Rope]) -> _Batch:
+        return _Batch(segments)
+
+    def array(self, values: Floats) -> Array:
+        return self._library.cast(self._library.upload(values), self.dtype)
+
+    def numpy(self, x: Array) -> Floats:
+        return self._library.download(x)
+
+    def embed(self, tokens: Sequence[int], table: _Stack) -> Array:
+        library, (part,), rows = self._library, table.parts, self._library.upload(np.array(tokens))
+        matrix = part.matrix
+        found = matrix.fields["weights"][0][rows] if matrix.form.kind.is_dense else library.decode(matrix, 0, rows)
+        return library.cast(found if part.places is None else found[:, part.places], self.dtype)
+
+    def linear(self, x: Array, weight: _Stack) -> Array:
+        return self._multiply(x, weight, None)
+
+    def add(self, x: Array, other: Array) -> Array:
+        return x + other
+
+    def scale(self, x: Array, factors: Array) -> Array:
+        return x * factors
+
+    def columns(self, x: Array, indexes: NDArray[np.int32]) -> Array:
+        return x[:, self._library.upload(indexes)]
+
+    def norm(self, x: Array, weight: Array, eps: float) -> Array:
+        return self._trials.norm(x.reshape(len(x), -1, len(weight)), weight, eps).reshape(x.shape)
+
+    def gate(self, gates: Array, x: Array, activation: Activation) -> Array:
+        return self._trials.gate(gates, x, activation)
+
+    def rope(self, x: Array, spec: Attention, batch: _Batch) -> Array:
+        if (key := (spec.rope, spec.head_dim)) not in batch.rotations:
+            batch.rotations[key] = self._trials.for_attention(spec, self._half).rotation(spec, batch.segments)
+        return batch.rotations[key](x.reshape(len(x), -1, spec.head_dim)).reshape(x.shape)
+
+    def write(self, k: Array, v: Array, cache: _Cache, batch: _Batch) -> None:
+        for slots, new in zip(cache.arrays, (k, v), strict=True):
+            new = self._library.cast(new, self._half).reshape(len(new), *slots[0].shape[1:])
+            for gathering in self._gatherings(cache, batch):
+                self._library.put(slots, gathering.slot, new[gathering.rows], gathering.written)
+
+    def attend(self, q: Array, cache: _Cache, spec: Attention, sinks: Array | None, batch: _Batch) -> Array:
+        cast, attention, results = self._library.cast, self._trials.for_attention(spec, self._half).attention, []
+        q, sinks = cast(q, self._half), None if sinks is None else cast(sinks, self._half)
+        for gathering in self._gatherings(cache, batch):
+            mask, count = gathering.seen, len(gathering.seen)
+            k, v = (
+                s[gathering.slot][gathering.read].reshape(count, -1, spec.kv_heads, spec.head_dim) for s in cache.arrays
+            )
+            own = q[gathering.rows].reshape(count, -1, spec.heads, spec.head_dim)
+            results.append(attention(own, k, v, mask, sinks, spec.scale).reshape(-1, q.shape[1]))
+        return cast(self._joined(results, 0), self.dtype)
+
+    def convolve(self, x: Array, taps: Array, state: _DeltaState, batch: _Batch) -> Array:
+        library, xp, slots, results = self._library, self._xp, state.arrays[0], []
+        for segment, rows in batch:
+            recent, count = slots[segment.slot], len(segment.tokens)
+            seen = xp.concatenate([recent if segment.start else xp.zeros_like(recent), library.cast(x[rows], "f32")])
+            library.put(slots, segment.slot, seen[count - segment.passing :][: len(recent)])
+            results.append((xp.stack([seen[tap : tap + count] for tap in range(len(taps))]) * taps[:, None]).sum(0))
+        y = self._joined(results, 0)
+        return library.cast(y * xp.sigmoid(y), self.dtype)
+
+    def delta_rule(self, qkv: Array, ba: Array, rates: Array, state: _DeltaState, batch: _Batch) -> Array:
+        library, xp, spec, slots = self._library, self._xp, state.spec, state.arrays[1]
+        qkv, ba, keys_end = library.cast(qkv, "f32"), library.cast(ba, "f32"), 2 * spec.key_heads * spec.key_dim
+        qk = qkv[:, :keys_end].reshape(len(qkv), 2, -1, spec.key_dim)
+        qk = (qk * xp.rsqrt((qk * qk).sum(-1)[..., None] + 1e-6))[:, :, state.owners]
+        steps = ba[:, spec.value_heads :] + rates[1]
+        by_token = (
+            qk[:, 0] * spec.key_dim**-0.5,
+            qk[:, 1],
+            qkv[:, keys_end:].reshape(len(qkv), -1, spec.value_dim),
+            xp.sigmoid(ba[:, : spec.value_heads, None]),
+            (rates[0] * xp.logaddexp(steps, xp.zeros_like(steps)))[..., None],
+        )
+        results = []
+        for segment, rows in batch:
+            q, k, v, strengths, fading = (xp.swapaxes(part[rows], 0, 1) for part in by_token)
+            memory, count = slots[segment.slot] if segment.start else xp.zeros_like(slots[0]), len(segment.tokens)
+            if count == 1 and not segment.passing:
+                y, memory = delta.one_token(library, q, k, v, strengths, fading, memory)
+            else:
+                y, memory = delta.many_tokens(library, q, k, v, strengths, fading, memory, count - segment.passing)
+            library.put(slots, segment.slot, memory)
+            results.append(xp.swapaxes(y, 0, 1).reshape(count, -1))
+        return library.cast(self._joined(results, 0), self.dtype)
+
+    def route(self, scores: Array, spec: Experts, factors: Array | None) -> _Routing:
+        library, xp, rows, scores = self._library, self._xp, len(scores), self._library.cast(scores, "f32")
+        chosen = xp.argsort(-scores)[:, : spec.chosen]
+        weights = library.take_along(scores if spec.renormalise else xp.softmax(scores, -1), chosen)
+        weights = xp.softmax(weights, -1) if spec.renormalise else weights
+        weights = library.cast(weights if factors is None else weights * factors[chosen], self.dtype)
+        experts, sources = chosen.reshape(-1), library.upload(np.arange(rows).repeat(spec.chosen))
+        if len(experts) < _SORTED_FROM:
+            return _Routing(Choice(experts, False, rows), sources, None, weights)
+        order = xp.argsort(experts)
+        return _Routing(Choice(experts[order], True, rows), sources[order], xp.argsort(order), weights)
+
+    def dispatch(self, x: Array, routing: _Routing) -> Array:
+        return x[routing.sources]
+
+    def pairs(self, routing: _Routing) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
+        return self.numpy(routing.sources).astype(np.int64), self.numpy(routing.choice.experts).astype(np.int64)
+
+    def expert_linear(self, x: Array, bank: _Stack, routing: _Routing) -> Array:
+        return self._multiply(x, bank, routing.choice)
+
+    def combine(self, x: Array, routing: _Routing) -> Array:
+        x = x if routing.places is None else x[routing.places]
+        return (x.reshape(*routing.weights.shape, -1) * routing.weights[:, :, None]).sum(1)
+
+    def _stack(
+        self, weights: Sequence[Sequence[Stored]], biases: Sequence[Sequence[Stored]], precision: Precision
+    ) -> _Stack:
+        bias = stacked_biases(biases)
+        return _Stack(self._loader.load(weights, precision), None if bias is None else self.array(bias))
+
+    def _multiply(self, x: Array, stack: _Stack, choice: Choice | None) -> Array:
+        xp, results = self._xp, []
+        for part in stack.parts:
+            own = x
+            if part.columns is not None:
+                own = xp.concatenate([x, xp.zeros_like(x[:, :1])], 1)
+                own = self._library.take_along(own, part.columns if choice is None else part.columns[choice.experts])
+            results.append(part.product(own, part.matrix, choice))
+        y = self._joined(results, 1)
+        return y if stack.bias is None else y + (stack.bias if choice is None else stack.bias[choice.experts])
+
+    def _gatherings(self, cache: _Cache, batch: _Batch) -> list[Gathering]:
+        def uploaded(one: Gathering) -> Gathering:
+            mask = library.cast(self._xp.where(library.upload(one.seen[:, None]), 0.0, -np.inf), self._half)
+            read = one.read if isinstance(one.read, slice) else library.upload(one.read)
+            return replace(one, written=library.upload(one.written), read=read, seen=mask)
+
+        library = self._library
+        if (key := (cache.ring, cache.window)) not in batch.gatherings:
+            batch.gatherings[key] = list(map(uploaded, gatherings(batch.segments, *key, library.static)))
+        return batch.gatherings[key]
+
+    def _joined(self, parts: Sequence[Array], axis: int) -> Array:
+        return parts[0] if len(parts) == 1 else self._xp.concatenate(parts, axis)

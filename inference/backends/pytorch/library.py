@@ -1,0 +1,142 @@
+"""torch on one device."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from inference.backends.arrays.layouts import Planes
+from inference.backends.arrays.library import Choice, Kernels, Matrix
+from inference.floats import E4M3
+from inference.forms import FP8, Kind
+from inference.rope import Floats
+from inference.spec import Activation
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# Mapped weights are read-only, and so is their use.
+warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+
+
+class TorchLibrary:
+    xp: Any = torch
+    layout = Planes()
+
+    def __init__(self, device: str, half: str, fused: bool) -> None:
+        """With `fused`, quantised matrices and experts go through Triton."""
+        self.name, self.half, self._fused, self._device = device, half, fused, torch.device(device)
+        self.static = self._device.type != "cpu"
+        self._table = cache(lambda kind: self.upload(E4M3 if kind == FP8 else np.array(kind.table, np.float32)))
+        self._shifts = cache(lambda bits: self.upload(np.arange(0, 32, bits, dtype=np.int32)))
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)  # where Triton launches
+
+    def kernels(self, plain: Kernels) -> Kernels:
+        def gate(gates: Tensor, x: Tensor, activation: Activation) -> Any:
+            if activation.kind == "gelu":
+                return functional.gelu(gates, approximate="tanh") * x
+            return functional.silu(gates) * x if activation.kind == "silu" else plain.gate(gates, x, activation)
+
+        def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+            return functional.rms_norm(x, weight.shape, weight, eps)
+
+        product = self._fused_product(plain) if self._fused else plain.product
+        return replace(plain, norm=norm, gate=gate, attention=_attention, product=product)
+
+    def upload(self, values: NDArray[Any], element: str = "") -> Tensor:
+        values = np.ascontiguousarray(values)
+        tensor = (
+            torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+            if element == "bf16"
+            else torch.from_numpy(values)
+        )
+        # CUDA copies unpinned memory aside before it returns, so this is safe, and does not wait for the kernels.
+        return tensor.to(self._device, non_blocking=self._device.type == "cuda" and not torch.version.hip)
+
+    def download(self, x: Tensor) -> Floats:
+        return x.cpu().float().numpy()
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.to(DTYPES[dtype])
+
+    def take_along(self, x: Tensor, indexes: Tensor) -> Tensor:
+        return x.gather(1, indexes.expand(len(x), -1))
+
+    def slots(self, count: int, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return torch.empty(count, *shape, dtype=DTYPES[dtype], device=self._device)
+
+    def put(self, slots: Tensor, slot: int, values: Tensor, places: Tensor | None = None) -> None:
+        if places is None:
+            slots[slot] = values
+        else:
+            slots[slot].index_copy_(0, places, values)
+
+    def arrange(self, matrix: Matrix) -> Matrix:
+        return matrix
+
+    def decode(self, matrix: Matrix, expert: int, rows: slice | Tensor) -> Tensor:
+        kind, fields = matrix.form.kind, {name: field[expert][rows] for name, field in matrix.fields.items()}
+        low, high = Planes.widths(kind)
+        codes = self._plane(fields["low"], low)
+        if high:
+            codes |= self._plane(fields["high"], high) << low
+        weights = self._table(kind)[codes] if kind.table or kind == FP8 else codes.float()
+        weights = weights.view(len(codes), matrix.form.tiles, -1, kind.sub or matrix.form.tile_inputs)
+        weights -= fields["zeros"][:, :, None, None] if kind.zeros else kind.centre
+        weights *= _spread(kind, fields["scales"], fields.get("sub_scales"))
+        if kind.offsets:
+            weights += _spread(kind, fields["offsets"], fields.get("sub_offsets"))
+        return weights.flatten(1)
+
+    def _plane(self, words: Tensor, bits: int) -> Tensor:
+        codes: Tensor = words[:, :, None] >> self._shifts(bits)
+        return codes.bitwise_and_((1 << bits) - 1).flatten(1)
+
+    def _fused_product(self, plain: Kernels) -> Callable[[Tensor, Matrix, Choice | None], Any]:
+        try:
+            from inference.backends.pytorch.fused import multiply
+        except ImportError as error:
+            logging.getLogger("hearth").warning(
+                "Triton cannot be imported (%s), so quantised models and experts are slow on %s. "
+                "Run `pip install triton` where Hearth is installed.",
+                error,
+                self.name,
+            )
+            return plain.product
+
+        def product(x: Tensor, matrix: Matrix, choice: Choice | None) -> Any:
+            kind = matrix.form.kind
+            if kind.is_dense and choice is None:  # cuBLAS
+                return plain.product(x, matrix, choice)
+            return multiply(x, matrix, choice, self._table(kind) if kind.table else None)
+
+        return product
+
+
+def _spread(kind: Kind, field: Tensor, sub: Tensor | None) -> Tensor:
+    """[row, tile, part of a tile, 1]"""
+    wide = (torch.exp2(field.float() - 127) if kind.scale == "e8m0" else field.float())[:, :, None, None]
+    return wide if sub is None else wide * sub.view(*field.shape, -1, 1)
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Tensor | None, scale: float) -> Tensor:
+    """torch's fused kernels do not take a mask together with shared keys, so the sharing is put in the shapes."""
+    (count, rows, heads, dim), kv_heads = q.shape, k.shape[2]
+    if sinks is not None:  # as one more key, of zeros, whose score is all in the mask
+        k, v = (functional.pad(part, (0, 0, 0, 0, 0, 1)) for part in (k, v))
+        mask = torch.cat([mask.expand(-1, heads, -1, -1), sinks[:, None, None].expand(count, -1, rows, 1)], 3)
+        mask = mask.view(count, kv_heads, -1, mask.shape[3]) if rows == 1 else mask.view(kv_heads, -1, *mask.shape[2:])
+    if rows == 1:  # the heads that share keys are rows
+        q, k, v = q.reshape(count, kv_heads, -1, dim), k.transpose(1, 2), v.transpose(1, 2)
+    else:  # each head of keys is a sequence
+        q = q[0].transpose(0, 1).reshape(kv_heads, -1, rows, dim)
+        k, v = (part.permute(2, 0, 1, 3).expand(-1, q.shape[1], -1, -1) for part in (k, v))
+    attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    return attended.reshape(count, heads, rows, dim).transpose(1, 2)

@@ -1,0 +1,44 @@
+"""The places where a stage can run, as the daemon knows them: without any framework."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from inference.spec import Precision
+
+# What each worker's library takes of the device: its context, kernels and freed buffers. These are estimates.
+RUNTIME_BYTES = {"cuda": 700_000_000, "rocm": 700_000_000, "mps": 256_000_000, "mlx": 256_000_000}
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Memory that one back end computes in: a GPU's own, or the machine's."""
+
+    id: str = "cpu"  # within its node. Also mlx, mps, or cuda:N, which is what torch calls a GPU under ROCm too
+    backend: str = "cpu"  # or mlx, mps, cuda, rocm
+    memory_bytes: int = 0
+    bf16: bool = False  # it computes in bfloat16. A GPU that does not uses float16, and the CPU float32
+    label: str = ""  # for people
+
+
+@dataclass(frozen=True)
+class Found:
+    """A device, as backends/probe.py reports it."""
+
+    pool: Pool  # with all of the device's memory, or none if that is simply the machine's
+    free_bytes: int = 0
+    shares_ram: bool = False
+    bytes_per_s: float = 0
+
+
+@dataclass
+class Report:
+    devices: list[Found] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # why there are not more
+
+
+def agreed_dtype(pools: Iterable[Pool], precision: Precision) -> str:
+    """Of the activations, within every stage of a plan and between them, so that a hop never rounds.
+
+    Never float16: some models' hidden states outgrow it.
+    """
+    return "bf16" if precision not in (Precision.F32, Precision.F16) and all(pool.bf16 for pool in pools) else "f32"

@@ -1,0 +1,145 @@
+"""From --backend and --memory to the pools that this node offers, and the words that explain them."""
+
+import asyncio
+import json
+import platform
+import re
+import sys
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from api.errors import Failure, Kind
+from inference.pools import Found, Pool, Report
+from node.lifeline import output_of
+from node.resources import Memory, offered_bytes
+from partitioning.units import format_bytes
+
+_CHOICE = re.compile(r"cpu|mlx|mps|cuda(:\d+)?")
+_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")  # NVIDIA, AMD, WSL and Jetson
+_GPU_SHARE = 0.9  # of what is free at start
+_PROBING_S = 180
+_CPU = Found(Pool(), shares_ram=True)
+
+
+@dataclass(frozen=True)
+class Offer:
+    pools: tuple[Pool, ...]
+    bytes_per_s: Mapping[str, float]  # by pool. The CPU's is measured later
+    why: str
+    remedy: str = ""  # where a device is there and cannot be used
+
+    def describe(self) -> str:
+        pools = (
+            f"{pool.id} ({', '.join(filter(None, [pool.label, format_bytes(pool.memory_bytes)]))})"
+            for pool in self.pools
+        )
+        return f"{', then '.join(pools)}: {self.why}."
+
+
+async def run_probe(backend: str) -> Report:
+    """In a process of its own: the daemon imports no framework, and a broken driver can crash or hang whoever asks."""
+    with suppress(TimeoutError, ValueError, IndexError):
+        async with asyncio.timeout(_PROBING_S):
+            told = json.loads((await output_of("inference.backends.probe", backend)).splitlines()[-1])
+        return Report([Found(**one | {"pool": Pool(**one["pool"])}) for one in told["devices"]], told["problems"])
+    return Report([], [f"looking for {backend} devices crashed or hung"])
+
+
+def likely_backends() -> list[str]:
+    """The best first. Asking a library takes seconds, so a machine with no GPU's driver is spared that."""
+    if sys.platform == "darwin":
+        return ["mlx", "mps"] * (platform.machine() == "arm64")
+    return ["cuda"] * any(Path(driver).exists() for driver in _DRIVERS)
+
+
+async def make_offer(
+    backend: str,
+    memory: str | None,
+    ram: Memory,
+    probe: Callable[[str], Awaitable[Report]] = run_probe,
+    likely: Callable[[], list[str]] = likely_backends,
+) -> Offer:
+    offered_bytes(memory, ram)  # so that a mistake in it is told at once
+    names = list(dict.fromkeys(name.strip().lower().replace("rocm", "cuda") for name in backend.split(",")))
+    if names == ["auto"]:
+        found, why, remedy = await _best(likely(), probe)
+    else:
+        found, why, remedy = await _chosen(backend, names, probe), "as --backend asks", ""
+    found.sort(key=lambda one: -one.bytes_per_s)
+    pools = tuple(pool for pool in _share_out(found, memory, ram) if pool.memory_bytes) or (found[0].pool,)
+    return Offer(pools, {one.pool.id: one.bytes_per_s for one in found if one.bytes_per_s}, why, remedy)
+
+
+async def _best(backends: Sequence[str], probe: Callable[[str], Awaitable[Report]]) -> tuple[list[Found], str, str]:
+    problems: list[str] = []
+    for backend in backends:
+        report = await probe(backend)
+        problems += report.problems
+        if report.devices:
+            shared = any(one.shares_ram for one in report.devices)
+            why = "the GPU shares this machine's memory" if shared else "the fastest is filled first"
+            remedy = _remedy(backends[0]) if backend != backends[0] else ""
+            return report.devices + [_CPU] * (not shared), "; ".join([why, *problems]), remedy
+    if problems:
+        return [_CPU], f"there seems to be a GPU, but {'; '.join(problems)}", _remedy(backends[0])
+    return [_CPU], "no GPU was found", ""
+
+
+async def _chosen(typed: str, names: Sequence[str], probe: Callable[[str], Awaitable[Report]]) -> list[Found]:
+    if not all(map(_CHOICE.fullmatch, names)):
+        raise Failure(
+            Kind.INVALID,
+            f"--backend {typed!r} does not exist. Use auto, cpu, cuda, mps or mlx, or list devices, as in cuda:1,cpu.",
+        )
+    reports, found = {"cpu": Report([_CPU])}, dict[str, Found]()
+    for name in names:
+        backend = name.partition(":")[0]
+        report = reports[backend] = reports.get(backend) or await probe(backend)
+        if not report.devices:
+            why = "; ".join(report.problems)
+            raise Failure(
+                Kind.INVALID, f"--backend {name} cannot be used: {why}. {_remedy(backend)} --backend cpu always works."
+            )
+        if not (own := {one.pool.id: one for one in report.devices if name in (backend, one.pool.id)}):
+            present = " or ".join(f"{one.pool.id} ({one.pool.label})" for one in report.devices)
+            raise Failure(Kind.INVALID, f"There is no {name} here. Use {present}.")
+        found |= own
+    return list(found.values())
+
+
+def _remedy(backend: str) -> str:
+    pip = f"{sys.executable} -m pip install"
+    if backend == "mlx":
+        return (
+            f"Run `{pip} {'mlx' if sys.platform == 'darwin' else repr('mlx[cpu]')}`. It is fast only on Apple silicon."
+        )
+    if backend == "mps":
+        return f"It needs a Mac with Apple silicon, and `{pip} --upgrade torch`."
+    return (
+        f"For an NVIDIA card, check that `nvidia-smi` works, and run `{pip} --force-reinstall torch`; "
+        "for an AMD card, install the ROCm build of torch from pytorch.org."
+    )
+
+
+def _share_out(found: Sequence[Found], option: str | None, ram: Memory) -> list[Pool]:
+    """A percentage is of each device. A size is for the whole node, and goes to the fastest first."""
+
+    def usual(one: Found) -> int:
+        """Those that use the machine's memory share it equally."""
+        total = one.pool.memory_bytes
+        if one.shares_ram:  # Metal's recommended working set already leaves the system its part
+            whole = offered_bytes(option, ram) if option or not total else total
+            return (min(whole, total) if total else whole) // sum(other.shares_ram for other in found)
+        if option is None:
+            return int(_GPU_SHARE * one.free_bytes)
+        return min(offered_bytes(option, Memory(total, total)), one.free_bytes)
+
+    sizes = list(map(usual, found))
+    if option and "%" not in option:
+        left = offered_bytes(option, ram)
+        for index, one in enumerate(found):
+            sizes[index] = min(sizes[index], left, sizes[index] if one.shares_ram else int(_GPU_SHARE * one.free_bytes))
+            left -= sizes[index]
+    return [replace(one.pool, memory_bytes=size) for one, size in zip(found, sizes, strict=True)]

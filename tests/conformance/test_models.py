@@ -1,0 +1,82 @@
+"""Every family against `transformers`, in two stages, with a prompt, a decoded token and a few guesses."""
+
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from download.folder import Folder
+from inference.adapters.lora import read_lora
+from inference.checkpoints.reader import read_checkpoint
+from inference.shard import Shard
+from inference.step import Segment
+from tests.support import shards
+from tests.support.closeness import typical_error
+from tests.support.families import CASES, make_family
+from tests.support.models import reference_logits
+
+TOKENS, CHUNKS = np.random.default_rng(0).integers(0, 256, 46).tolist(), [40, 1, 5]
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    return cache(lambda name: make_family(tmp_path_factory.mktemp(name), name, dtype=torch.bfloat16))
+
+
+def stages(backend, path, cuts=(2,), adapters=()):
+    checkpoint = read_checkpoint(Folder(path))
+    edges = [0, *cuts, checkpoint.spec.layers]
+    return [Shard(backend, checkpoint, range(a, b), 256, 3, adapters) for a, b in pairwise(edges)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_family(rig, family, name):
+    def logits(precision, **more):
+        loaded = stages(rig.backend(precision), family(name), **more)
+        batch = shards.run(loaded, *(Segment(n, 0, tuple(texts[n]), (n,), 12, slot=n) for n in (1, 2)))
+        return [shards.logits_in_chunks(loaded, TOKENS, CHUNKS, pages=(5, 3)), batch[:12], batch[12:]]
+
+    def error(got):
+        """Of the middle text: a near tie between experts at an early token changes all that follows it."""
+        return np.median(list(map(typical_error, got, expected)))
+
+    texts = [TOKENS, TOKENS[10:22], TOKENS[22:34]]
+    expected = [reference_logits(family(name), text) for text in texts]
+    np.testing.assert_allclose(np.concatenate(logits("f32")), np.concatenate(expected), atol=5e-4)
+    # `transformers` in bfloat16 is the measure of what rounding does to this model.
+    rounding = AutoModelForCausalLM.from_pretrained(family(name), dtype=torch.bfloat16).requires_grad_(False)
+    split = logits("bf16")
+    assert error(split) < 2 * error([rounding(torch.tensor([text])).logits[0].float().numpy() for text in texts]) < 0.2
+    np.testing.assert_array_equal(np.concatenate(logits("bf16", cuts=())), np.concatenate(split))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma4-experts"])
+def test_a_quantised_family(rig, family, name):
+    expected = shards.logits_in_chunks(shards.load(family(name), "q4"), TOKENS, CHUNKS)
+    unquantised = reference_logits(family(name), TOKENS)
+    got = shards.logits_in_chunks(stages(rig.backend("q4"), family(name)), TOKENS, CHUNKS, pages=(5, 2))
+    assert typical_error(got, expected) < typical_error(unquantised, expected) / 3
+
+
+@pytest.mark.parametrize(("precision", "most"), [("f32", 1e-4), ("bf16", 0.08)])
+def test_only_its_own_rows_get_an_adapter(rig, family, tmp_path, precision, most):
+    torch.manual_seed(0)
+    base = AutoModelForCausalLM.from_pretrained(family("llama"), dtype=torch.float32)
+    targets = ["embed_tokens", "k_proj", "up_proj", "down_proj", "lm_head"]
+    model = get_peft_model(base, LoraConfig(r=4, lora_alpha=4, target_modules=targets, init_lora_weights=False))
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    with torch.no_grad():
+        adapted, plain = (
+            model(torch.tensor([TOKENS[:9]])).logits[0].numpy(),
+            reference_logits(family("llama"), TOKENS[:9]),
+        )
+    lora = read_lora(Folder(tmp_path))
+    segments = (Segment(n, 0, tuple(TOKENS[:9]), (n,), 9, own) for n, own in enumerate(["", lora.fingerprint]))
+    got = shards.run(stages(rig.backend(precision), family("llama"), adapters=[lora]), *segments)
+    assert (
+        max(typical_error(got[:9], plain), typical_error(got[9:], adapted)) < most < typical_error(adapted, plain) / 3
+    )

@@ -1,0 +1,164 @@
+"""Each operation against its definition, in NumPy's float64."""
+
+import numpy as np
+import pytest
+
+from inference.rope import Rope
+from inference.spec import Activation, Attention, Delta, Experts, Mlp
+from inference.step import Segment, ring_pages
+from tests.support.closeness import assert_close
+from tests.support.matrices import InMemory, normal
+
+ROPE = Rope((1.0, 0.3, 0.01, 0.0), 1.2, 64, (0.5, 0.1, 0.002, 0.0))
+
+
+@pytest.fixture(params=["f32", "bf16"])
+def precision(request):
+    return request.param
+
+
+@pytest.fixture
+def backend(rig, precision):
+    return rig.backend(precision)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x.astype(np.float64)))
+
+
+def segment(start, count, pages=(0,), **more):
+    return Segment(0, start, (0,) * count, pages, 0, **more)
+
+
+def test_pointwise(backend, precision):
+    def check(got, expected):
+        assert_close(backend, got, expected, precision)
+
+    (x, g), weight, indexes = 3 * normal(2, 5, 96), normal(32), np.int32([7, 0, 95, 7])
+    own_x, own_g, heads = backend.array(x), backend.array(g), x.reshape(5, 3, 32)
+    check(backend.add(own_x, own_g), x + g)
+    check(backend.scale(own_x, backend.array(g[0])), x * g[0])
+    check(backend.columns(own_x, indexes), x[:, indexes])
+    normed = heads / np.sqrt(np.square(heads).mean(2, keepdims=True) + 0.5) * weight
+    check(backend.norm(own_x, backend.array(weight), 0.5), normed.reshape(5, 96))
+    check(backend.norm(own_x[:, 32:64], backend.array(weight), 0.5), normed[:, 1])
+    gates = {
+        Activation("silu"): x * g * sigmoid(g),
+        Activation("sigmoid"): x * sigmoid(g),
+        Activation("gelu"): x * g / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (g + 0.044715 * g**3))),
+        Activation("clamped", 1.7, 4): (x.clip(-4, 4) + 1) * g.clip(max=4) * sigmoid(1.7 * g.clip(max=4)),
+    }
+    for activation, expected in gates.items():
+        check(backend.gate(own_g, own_x, activation), expected)
+    check(backend.gate(own_g[:, :1], own_x, Activation("sigmoid")), x * sigmoid(g[:, :1]))
+
+
+@pytest.mark.parametrize("dim", [8, 16])
+def test_rope(backend, precision, dim):
+    spec, x = Attention(3, 1, dim, ROPE, 1), normal(6, 3, dim)
+    batch = backend.batch([segment(0, 2), segment(70, 3, stretched=True), segment(33, 1)], [ROPE])
+    frequencies = np.array([ROPE.frequencies] * 2 + [ROPE.stretched] * 3 + [ROPE.frequencies])
+    turned = (x[..., :4] + 1j * x[..., 4:8]) * 1.2 * np.exp(1j * np.c_[[0, 1, 70, 71, 72, 33]] * frequencies)[:, None]
+    expected = np.concatenate([turned.real, turned.imag, x[..., 8:]], 2).reshape(6, -1)
+    assert_close(backend, backend.rope(backend.array(x.reshape(6, -1)), spec, batch), expected, precision)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "slots"),
+    [(4, 4, 64, 0, 0), (8, 2, 128, 0, 0), (5, 1, 20, 37, 0), (4, 2, 64, 37, 4)],
+)
+def test_attention_over_pages_or_rings(backend, precision, heads, kv_heads, dim, window, slots):
+    def run(*parts):
+        """Each part is a sequence, a start and an end."""
+        batch = backend.batch([segment(a, b - a, pages[s], slot=slot_of[s]) for s, a, b in parts], [])
+        own_q, own_k, own_v, right = (
+            np.concatenate([x[s, a:b] for s, a, b in parts]).reshape(sum(b - a for _, a, b in parts), -1)
+            for x in (q, k, v, expected)
+        )
+        backend.write(backend.array(own_k), backend.array(own_v), cache, batch)
+        assert_close(backend, backend.attend(backend.array(own_q), cache, spec, own_sinks, batch), right, precision)
+
+    spec = Attention(heads, kv_heads, dim, ROPE, dim**-0.5, window, sinks=bool(window))
+    q, (k, v), sinks = normal(3, 300, heads, dim), normal(2, 3, 300, kv_heads, dim), 2 + normal(heads)
+    own_sinks, slot_of = backend.array(sinks) if window else None, [1, 0, 2] if slots else [0] * 3
+    shared_k, shared_v = (x.astype(np.float64).repeat(heads // kv_heads, 2) for x in (k, v))
+    weights = np.exp(np.einsum("sqhd,skhd->shqk", q, shared_k, optimize=True) * spec.scale)
+    weights *= np.tri(300) - np.tri(300, k=-(window or 300))
+    weights /= weights.sum(3, keepdims=True) + (np.exp(sinks)[:, None, None] if window else 0)
+    expected = np.einsum("shqk,skhd->sqhd", weights, shared_v, optimize=True)
+
+    cache = backend.kv_cache(spec, ring_pages(window) if slots else 16, slots)
+    pages = [(9, 3, 0, 7, 1, 8, 2, 6, 5, 4), (10, 11, 12), (15, 13)]
+    for slot in range(slots or 1):  # what an earlier, broken request left must not show
+        batch, broken = (
+            backend.batch([segment(0, 96, pages[1], slot=slot)], []),
+            np.full((96, kv_heads * dim), np.nan, "f4"),
+        )
+        backend.write(backend.array(broken), backend.array(broken), cache, batch)
+    run((0, 0, 1))
+    run((0, 1, 60), (1, 0, 40), (2, 0, 7))
+    run((0, 60, 61), (1, 40, 41), (2, 7, 8))
+    run((1, 41, 42), (2, 8, 9), (0, 61, 180))
+    run((0, 180, 290))
+    if slots:
+        backend.copy_slot(cache, 1, 3)
+        run((0, 290, 299))
+        slot_of[0] = 3
+    run((0, 290, 291), (2, 9, 10), (1, 42, 47))
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+@pytest.mark.parametrize("repeating", [False, True], ids=["varied", "one key"])
+def test_delta_net(backend, precision, tiled, repeating):
+    def run(*parts):
+        """Each part is a slot, a start, an end, and how many rows are passing."""
+        batch = backend.batch([segment(a, b - a, (0,) * 5, slot=slot, passing=n) for slot, a, b, n in parts], [])
+        rows = np.concatenate([np.arange(a, b) for _, a, b, _ in parts])
+        got = backend.convolve(backend.array(x[rows]), backend.array(taps), state, batch)
+        assert_close(backend, got, convolved[rows], precision)
+        got = backend.delta_rule(backend.array(qkv[rows]), backend.array(ba[rows]), backend.array(rates), state, batch)
+        assert_close(backend, got, np.array(expected)[rows], precision)
+
+    spec = Delta(2, 4, 16, 32, 4, tiled)
+    (x, qkv), taps, ba = normal(2, 140, spec.channels), normal(4, spec.channels), normal(140, 8)
+    rates = np.float32([[-(2**-7), -0.25, -1, -16], [0, 1, -1, 2]])
+    qkv[:, :32] += qkv[:, 32:64]  # queries near their keys, so that no result is a small difference of large ones
+    if repeating:  # written at full strength, which is where a shortcut would lose precision
+        qkv[:, :64], ba[:, :4] = qkv[0, :64], 6
+    sums = sum(np.pad(x, ((3, 0), (0, 0)))[tap : tap + 140] * taps[tap].astype(np.float64) for tap in range(4))
+    convolved, memory, expected = sums * sigmoid(sums), np.zeros((4, 16, 32)), []
+    for row, (strengths, steps) in zip(qkv.astype(np.float64), ba.reshape(-1, 2, 4), strict=True):
+        qk = row[:64].reshape(2, 2, 16)[:, [0, 1, 0, 1] if tiled else [0, 0, 1, 1]]
+        q, k = qk / np.sqrt(np.square(qk).sum(2, keepdims=True) + 1e-6)
+        memory *= np.exp(rates[0] * np.logaddexp(steps + rates[1], 0))[:, None, None]
+        change = (row[64:].reshape(4, 32) - np.einsum("hk,hkv->hv", k, memory)) * sigmoid(strengths)[:, None]
+        memory += k[:, :, None] * change[:, None]
+        expected.append(np.einsum("hk,hkv->hv", q, memory).ravel() / 4)
+
+    state = backend.delta_state(spec, 3)
+    run((0, 0, 128, 0))
+    run((0, 128, 129, 0), (1, 0, 1, 0), (2, 0, 30, 0))
+    run((0, 129, 134, 3), (1, 1, 2, 1))
+    backend.copy_slot(state, 0, 2)
+    run((0, 131, 140, 0), (1, 1, 3, 0))
+    run((2, 131, 132, 0), (0, 0, 2, 0))
+
+
+@pytest.mark.parametrize("rows", [1, 7, 50])
+@pytest.mark.parametrize("renormalise", [False, True])
+def test_experts(backend, precision, rows, renormalise):
+    weights, biases, x, factors = normal(6, 70, 40), normal(6, 70), normal(rows, 40), 1 + np.abs(normal(6))
+    scores = np.random.default_rng(rows).permuted(np.tile(np.float32([0, 0.5, 1, 1.25, 2, 2.5]), (rows, 1)), axis=1)
+    scores[:, 4] = -9  # an expert that gets no row
+    shares = np.exp(scores) * (scores >= np.sort(scores)[:, -2:-1])
+    shares /= (shares if renormalise else np.exp(scores)).sum(1, keepdims=True)
+    each = np.einsum("ri,eoi->reo", x.astype(np.float64), weights) + biases
+
+    bank = backend.load_bank(
+        [[InMemory(own[:30]), InMemory(own[30:])] for own in weights], [[InMemory(b)] for b in biases]
+    )
+    routing = backend.route(backend.array(scores), Experts(6, 2, Mlp(70), renormalise), backend.array(factors))
+    copies, (sources, experts) = backend.dispatch(backend.array(x), routing), backend.pairs(routing)
+    assert sorted(zip(sources, experts, strict=True)) == list(zip(*shares.nonzero(), strict=True))
+    assert_close(backend, y := backend.expert_linear(copies, bank, routing), each[sources, experts], precision)
+    assert_close(backend, backend.combine(y, routing), np.einsum("reo,re->ro", each, shares * factors), precision)

@@ -1,0 +1,55 @@
+"""Each way in which a stage can compute. Some stand in for hardware that is absent."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+
+import pytest
+
+from inference.backends.choice import make_backend, on_library
+from inference.backends.probe import probe
+from inference.backends.pytorch.library import TorchLibrary
+from inference.pools import Pool, agreed_dtype
+from inference.spec import Precision
+
+found = cache(probe)
+
+
+@dataclass(frozen=True)
+class Rig:
+    kind: str
+    mixed: bool = False  # in a ring with a CPU, where activations are float32
+    old: bool = False  # as on a card without bfloat16
+
+    def pool(self):
+        if self.kind in ("cpu", "plain", "interpreted"):
+            if self.kind == "interpreted" and (not find_spec("triton") or found("cuda").devices):
+                pytest.skip("Triton's interpreter is for machines that have Triton and no GPU")
+            return Pool(bf16=self.kind == "plain")
+        report = found(self.kind)
+        if not report.devices:
+            pytest.skip(f"no {self.kind}: {'; '.join(report.problems)}")
+        return Pool(**vars(report.devices[0].pool) | ({"bf16": False} if self.old else {}))
+
+    def backend(self, precision, cache_bytes=0):
+        precision, pool = Precision(precision), self.pool()
+        dtype = agreed_dtype([pool, *[Pool()] * self.mixed], precision)
+        if self.kind not in ("plain", "interpreted"):
+            return make_backend(precision, 2, cache_bytes, pool, dtype)
+        # The interpreter's products are wrong in bfloat16, so it stands in for an old card.
+        library = TorchLibrary("cpu", "bf16" if pool.bf16 else "f16", fused=self.kind == "interpreted")
+        library.static = True
+        return on_library(library, precision, 2, cache_bytes, dtype)
+
+
+RIGS = {
+    "cpu": Rig("cpu"),
+    "plain": Rig("plain"),  # the path of ROCm and MPS, on the CPU
+    "interpreted": Rig("interpreted"),  # CUDA's, likewise
+    "mlx": Rig("mlx"),
+    "mlx-mixed": Rig("mlx", mixed=True),
+    "cuda": Rig("cuda"),  # or ROCm
+    "cuda-mixed": Rig("cuda", mixed=True),
+    "cuda-old": Rig("cuda", old=True),
+    "mps": Rig("mps"),
+}
