@@ -26,10 +26,10 @@ def shelf(tmp_path_factory):
 
 
 def start_pair(lab, shelf, first, second):
-    """The first drives."""
+    """The first drives, even when a dozen tiny models have each leased their working space."""
     options = ("--models-dir", shelf, *OPTIONS)
-    mac = lab.start("attic", "--backend", first, "--memory", "3GB", *options)
-    box = lab.start("desk", "--backend", second, "--memory", "2GB", "--peer", mac.peer_address, *options)
+    mac = lab.start("attic", "--backend", first, "--memory", "12GB", *options)
+    box = lab.start("desk", "--backend", second, "--memory", "6GB", "--peer", mac.peer_address, *options)
     wait_until_formed([mac, box])
     return mac, box
 

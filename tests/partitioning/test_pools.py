@@ -58,7 +58,7 @@ MAC = node("b", ("mlx", 48, 300))
         (FOUR_GPUS, 0.5, [("a (cuda:0)", 40)]),
         (FOUR_GPUS, 2, [(f"a (cuda:{n})", 10) for n in range(4)]),
         (FOUR_GPUS, 3, [*((f"a (cuda:{n})", 7) for n in range(4)), ("a", 12)]),
-        (SMALL_GPU + MAC, 1, [("a (cuda:0)", 6), ("b (mlx)", 34)]),
+        (SMALL_GPU + MAC, 1, [("b (mlx)", 33), ("a (cuda:0)", 7)]),
     ],
 )
 def test_the_fastest_are_filled_first(devices, layer_gb, expected):
