@@ -21,7 +21,7 @@ from api.openai.errors import error_body as openai_error
 from api.responses import routes as responses
 from api.responses.memory import Memory
 from api.routing import openapi
-from api.service import SERVICE, Service
+from api.service import MAY_DOWNLOAD, SERVICE, Service
 
 ROUTES = [*openai.route, *responses.route, *anthropic.route, *ollama.route, *status.route]
 _BASE_URLS = " The base URL ends in /v1 for OpenAI's clients, and in the port for Anthropic's and Ollama's."
@@ -97,6 +97,7 @@ async def _check_caller(request: web.Request, handler: Handler) -> web.StreamRes
             Kind.NO_KEY,
             "The API key is missing or wrong. `node start` prints it; send it as `Authorization: Bearer KEY`.",
         )
+    MAY_DOWNLOAD.set(guard.knows(request))
     return await handler(request)
 
 

@@ -19,6 +19,7 @@ _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
 class Guard:
     api_key: str | None
     origins: frozenset[str] = frozenset()  # beside the node's own; "*" is any
+    private: bool = False  # only the node's owner can reach it
 
     def check_browser(self, request: web.Request) -> None:
         """Keep out other sites' pages in the owner's browser, whether they come openly or by DNS rebinding."""
@@ -39,8 +40,14 @@ class Guard:
         return "*" in self.origins or origin.lower() in self.origins
 
     def admits(self, request: web.Request) -> bool:
-        if self.api_key is None or _is_local(request):
+        return self.api_key is None or self.knows(request)
+
+    def knows(self, request: web.Request) -> bool:
+        """Whether it is from the owner or has the key, and is not just let in for want of one."""
+        if self.private or _is_local(request):
             return True
+        if self.api_key is None:
+            return False
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
         offered = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
         return any(hmac.compare_digest(key.encode(errors="replace"), self.api_key.encode()) for key in offered)

@@ -1,6 +1,7 @@
 """What every dialect translates to and from, and what it asks of the node."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -98,6 +99,12 @@ class Card:
     infills: bool = False
 
 
+@dataclass(frozen=True)
+class Pulled:
+    done_bytes: int
+    total_bytes: int
+
+
 class Service(Protocol):
     """Methods raise `Failure`. With no name, the node chooses a model."""
 
@@ -112,7 +119,8 @@ class Service(Protocol):
 
     async def describe(self, name: str) -> Card: ...
 
-    async def pull(self, name: str) -> None: ...
+    def pull(self, name: str) -> AsyncGenerator[Pulled, None]:
+        """It ends once the whole model is on this node. Closing it stops the download."""
 
     async def load(self, name: str | None) -> None: ...
 
@@ -128,3 +136,4 @@ class Service(Protocol):
 
 
 SERVICE = web.AppKey[Service]("service")
+MAY_DOWNLOAD = ContextVar("may_download", default=True)  # the caller of the request at hand may start one

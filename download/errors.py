@@ -23,3 +23,19 @@ class DamagedFileError(DownloadError):
 
 class TransferError(DownloadError):
     """A download failed; trying again later may work."""
+
+
+class PassingError(TransferError):
+    """Trying again in a moment may work."""
+
+    def __init__(self, message: str, wait_s: float = 0) -> None:
+        super().__init__(message)
+        self.wait_s = wait_s  # that the server asked for
+
+
+class NoRangesError(TransferError):
+    """The server sends only whole files."""
+
+
+class DiskError(TransferError):
+    """What arrives cannot be stored, from any source."""

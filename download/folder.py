@@ -54,6 +54,18 @@ class Folder:
         with self._open(name) as file:
             return os.fstat(file.fileno()).st_size
 
+    def held(self, name: str) -> list[range]:
+        """The bytes of a file that are here."""
+        return [range(self.size(name))]
+
+    def content(self, name: str) -> Path:
+        """Where a whole file's bytes really are."""
+        with self._open(name) as file:
+            return Path(file.name).resolve()
+
+    def stored_bytes(self) -> int:
+        return sum(size for _, size, _ in self.stamp())
+
     def read(self, name: str, offset: int, length: int) -> bytearray:
         data = bytearray(length)
         with self._open(name) as file:

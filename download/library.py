@@ -9,6 +9,7 @@ from pathlib import Path
 from download.errors import BadNameError
 from download.ggufs import is_variant, preference
 from download.names import ModelName
+from download.partial import stored_copies
 from download.places import Copy, app_folders, cache_roots, copies_in, copies_under
 
 # Each alias lists its repos, the one to download first.
@@ -21,6 +22,7 @@ class Library:
     models_dirs: Sequence[Path] = ()
     caches: Sequence[Path] = field(default_factory=cache_roots)  # downloads go to the first
     apps: Sequence[Path] = field(default_factory=app_folders)
+    store: Path | None = None  # of what is here only in part
 
     def copies(self) -> list[Copy]:
         given = (
@@ -29,7 +31,8 @@ class Library:
             for copy in copies_in(path, name)
         )
         found = (copy for root in [*self.models_dirs, *self.caches, *self.apps] for copy in copies_under(root))
-        return [copy for copy in dict.fromkeys([*given, *found]) if ModelName.is_repo(copy.repo)]
+        stored = stored_copies(self.store) if self.store else []
+        return [copy for copy in dict.fromkeys([*given, *found, *stored]) if ModelName.is_repo(copy.repo)]
 
     def find(self, name: ModelName, *, aliases: bool = True) -> list[Copy]:
         """Best first. Case is ignored, and a folder may lack the `org/` of a name or a name that of a folder.

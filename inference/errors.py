@@ -39,7 +39,7 @@ class StepError(InferenceError):
 def not_a_number(what: str) -> StepError:
     return StepError(
         f"{what} is not a number. Either a value outgrew float16, in which a GPU computes for :f16, for older cards "
-        "and for most quantised files on a Mac; or the weights are damaged. Ask for the model with :bf16 or :f32, or "
+        "and for MLX files that are stored in it; or the weights are damaged. Ask for the model with :bf16 or :f32, or "
         "start that node with --backend cpu."
     )
 

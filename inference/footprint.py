@@ -70,6 +70,8 @@ def footprint(checkpoint: Checkpoint, precision: Precision, backend: str = "cpu"
     if layout or precision is Precision.F32:  # one layer's pages are copied together, and the last copy is still alive
         gathered_bytes = 2 * max(layer.kv_bytes_per_token for layer in layers)
         working_bytes, token_bytes = working_bytes + GATHERED_TOKENS * gathered_bytes, token_bytes + gathered_bytes
+        sharing = max((attention.heads // attention.kv_heads for attention in spec.attentions), default=0)
+        token_bytes += sharing * STEP_TOKENS * _FLOAT_BYTES  # a mask for each head that shares keys
     if layout:
         # A GPU may hold the scores of every head at once, and any of them may have to fall back to the plain path.
         token_bytes += max((attention.heads for attention in spec.attentions), default=0) * STEP_TOKENS * _FLOAT_BYTES

@@ -24,20 +24,31 @@ _OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
 ]
+_CALLER_OPTIONS = [
+    *_OPTIONS,
+    ("grpc.ssl_target_name_override", TLS_NAME),
+    ("grpc.max_receive_message_length", _MESSAGE_BYTES),
+]
 
 
 def open_channel(address: Address, key: ClusterKey | None) -> grpc.aio.Channel:
-    target = f"dns:///{address}"  # without the scheme, a host called "unix" would name a file
     if key is None:
-        return grpc.aio.insecure_channel(target, _OPTIONS)
+        return grpc.aio.insecure_channel(_target(address), _OPTIONS)
+    return grpc.aio.secure_channel(_target(address), _credentials(key), _CALLER_OPTIONS)
+
+
+def open_blocking_channel(address: Address, key: ClusterKey) -> grpc.Channel:
+    """For use in threads. It has a connection of its own."""
+    return grpc.secure_channel(_target(address), _credentials(key), _CALLER_OPTIONS)
+
+
+def _target(address: Address) -> str:
+    return f"dns:///{address}"  # without the scheme, a host called "unix" would name a file
+
+
+def _credentials(key: ClusterKey) -> grpc.ChannelCredentials:
     own = key.certificates
-    credentials = grpc.ssl_channel_credentials(own.authority, own.private_key, own.certificate)
-    options = [
-        *_OPTIONS,
-        ("grpc.ssl_target_name_override", TLS_NAME),
-        ("grpc.max_receive_message_length", _MESSAGE_BYTES),
-    ]
-    return grpc.aio.secure_channel(target, credentials, options)
+    return grpc.ssl_channel_credentials(own.authority, own.private_key, own.certificate)
 
 
 def make_server(

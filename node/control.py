@@ -7,15 +7,17 @@ from aiohttp import web
 from api.app import make_app
 from api.body import Body, read_body
 from api.guard import Guard
-from api.service import Service
 from download.library import Library
 from networking.errors import NetworkError
 from networking.pairing import INVITE_S
 from node.diagnosis import Finding, diagnose
 from node.failures import as_failure
+from node.gateway.gateway import Gateway
 from node.hardware import Offer
 from node.presence import Presence
 from node.settings import Settings
+from node.threads import in_background
+from node.transport.files import PeerFiles
 
 
 class _Join(Body):
@@ -23,9 +25,15 @@ class _Join(Body):
     peer: str | None = None
 
 
+class _Pull(Body):
+    model: str
+    for_cluster: bool = False
+
+
 def make_control_app(
-    service: Service,
+    service: Gateway,
     presence: Presence,
+    peers: PeerFiles,
     settings: Settings,
     urls: Callable[[], list[str]],
     library: Library,
@@ -38,7 +46,13 @@ def make_control_app(
     async def about(_: web.Request) -> web.Response:
         folders = [str(folder) for folder in [*library.named.values(), *library.models_dirs]]
         return web.json_response(
-            {"urls": urls(), "peers": await peer_addresses(), "model_folders": folders, "api_key": api_key}
+            {
+                "urls": urls(),
+                "peers": await peer_addresses(),
+                "model_folders": folders,
+                "layers_dir": str(library.store),
+                "api_key": api_key,
+            }
         )
 
     async def doctor(_: web.Request) -> web.Response:
@@ -46,6 +60,16 @@ def make_control_app(
         return web.json_response(
             {"findings": list(map(vars, [*diagnose(await presence.network(), settings), hardware]))}
         )
+
+    async def shelves(_: web.Request) -> web.Response:
+        entries = await in_background(peers.inventories)
+        return web.json_response({"entries": [vars(entry) | {"node": name} for name, entry in entries]})
+
+    async def pull(request: web.Request) -> web.Response:
+        body = await read_body(request, _Pull)
+        plan = await service.fetch(body.model, body.for_cluster)
+        stages = [{"name": s.label, "layers": [s.layers.start, s.layers.stop]} for s in (plan.stages if plan else ())]
+        return web.json_response({"stages": stages})
 
     async def leave(_: web.Request) -> web.Response:
         await presence.leave()
@@ -63,7 +87,7 @@ def make_control_app(
             raise as_failure(error) from error
         return web.json_response(await service.cluster())
 
-    app = make_app(service, Guard(api_key=None))  # the socket's folder is private to the user
-    app.add_routes(web.get(f"/control/{handler.__name__}", handler) for handler in (about, doctor))
-    app.add_routes(web.post(f"/control/{handler.__name__}", handler) for handler in (invite, join, leave))
+    app = make_app(service, Guard(api_key=None, private=True))  # the socket's folder is private to the user
+    app.add_routes(web.get(f"/control/{handler.__name__}", handler) for handler in (about, doctor, shelves))
+    app.add_routes(web.post(f"/control/{handler.__name__}", handler) for handler in (invite, join, leave, pull))
     return app

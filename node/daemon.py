@@ -31,14 +31,18 @@ from node.lifeline import when_parent_ends
 from node.listening import Listener
 from node.models.catalog import Catalog
 from node.models.drafts import Drafts
+from node.models.examination import Entry, inventory
+from node.models.fetcher import Fetcher
 from node.models.files import Files
 from node.models.holdings import Holdings
 from node.models.options import ModelOptions
+from node.models.sharing import Sharing
 from node.presence import Presence
 from node.resources import allow_many_open_files, default_threads, disk_cache_bytes, probe_memory
 from node.settings import Settings
 from node.state import StateDir
 from node.transport.directory import NetworkDirectory
+from node.transport.files import FilesService, PeerFiles
 from node.worker.process import ProcessWorkshop
 from partitioning.units import format_bytes
 
@@ -80,20 +84,31 @@ async def _run(settings: Settings, asked_to_stop: asyncio.Event, stop: Callable[
         name = settings.name or socket.gethostname().removesuffix(".local")
         own = Node(slot.node_id, name, offer.pools)
         files = Files(models)
-        catalog, holdings = Catalog(models, files), Holdings(models, files, fetch_for_peers=not settings.open)
+        # In an open cluster anyone is a member, so its nodes neither give files nor take them.
+        peers, sharing = PeerFiles(lambda: directory.network), Sharing(models.library, files, serves=not settings.open)
+        fetcher = Fetcher(models, files, None if settings.open else peers)
+        catalog, holdings = (
+            Catalog(models, files, fetcher),
+            Holdings(models, files, fetcher, sharing, not settings.open),
+        )
         threads, drafts = settings.threads or default_threads(), Drafts(catalog, models.draft)
         workshop = ProcessWorkshop(holdings, own.pools, threads, disk_cache_bytes(settings.disk_cache))
-        directory = NetworkDirectory(own, workshop)
+        directory: NetworkDirectory = NetworkDirectory(own, workshop)
         directory.bytes_per_s |= offer.bytes_per_s
         wishes = Wishes(settings.context, settings.spread, speculate=settings.models.draft != "off")
         placement = Placement(directory, wishes, random.Random())
         encoders = await stack.enter_async_context(aclosing(Encoders(threads)))
-        by_name = Models(directory, catalog, drafts, placement, encoders)
+        by_name = Models(directory, catalog, holdings, drafts, placement, encoders)
         preloader = Preloader(models, directory, drafts, by_name)
         keeper = Keeper(directory, placement, pinned=set(map(str, models.preload)))
         shelf = Shelf(by_name, preloader, models.aliases, settings.context)
         gateway = Gateway(directory, by_name, shelf, preloader, keeper)
-        presence = Presence(settings, scope, state, slot.peers_file, directory)
+
+        def entries() -> list[Entry]:
+            devices = [device for node in directory.nodes() for device in node.devices()]
+            return list(inventory(models.library, files, devices).values())
+
+        presence = Presence(settings, scope, state, slot.peers_file, directory, FilesService(sharing, entries))
         # A port that the user chose is bound before a default could move onto it.
         listener = Listener(scope, settings.api_port) if settings.api_port and not settings.no_api else None
 
@@ -111,7 +126,7 @@ async def _run(settings: Settings, asked_to_stop: asyncio.Event, stop: Callable[
         def urls() -> list[str]:
             return listener.urls if listener else []
 
-        control = make_control_app(gateway, presence, settings, urls, models.library, api_key, offer)
+        control = make_control_app(gateway, presence, peers, settings, urls, models.library, api_key, offer)
         await web.UnixSite(await stack.enter_async_context(serving(control)), slot.socket).start()
 
         alone = settings.no_mdns and not network.membership.named and not network.membership.known

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from api.errors import Failure, Kind
-from inference.pools import Found, Pool, Report
+from inference.pools import RUNTIME_BYTES, Found, Pool, Report
 from node.lifeline import output_of
 from node.resources import Memory, offered_bytes
 from partitioning.units import format_bytes
@@ -47,11 +47,11 @@ async def run_probe(backend: str) -> Report:
     return Report([], [f"looking for {backend} devices crashed or hung"])
 
 
-def likely_backends() -> list[str]:
-    """The best first. Asking a library takes seconds, so a machine with no GPU's driver is spared that."""
+def likely_backend() -> str | None:
+    """Asking a library takes seconds, so a machine with no GPU's driver is spared that."""
     if sys.platform == "darwin":
-        return ["mlx", "mps"] * (platform.machine() == "arm64")
-    return ["cuda"] * any(Path(driver).exists() for driver in _DRIVERS)
+        return "mlx" if platform.machine() == "arm64" else None
+    return "cuda" if any(Path(driver).exists() for driver in _DRIVERS) else None
 
 
 async def make_offer(
@@ -59,7 +59,7 @@ async def make_offer(
     memory: str | None,
     ram: Memory,
     probe: Callable[[str], Awaitable[Report]] = run_probe,
-    likely: Callable[[], list[str]] = likely_backends,
+    likely: Callable[[], str | None] = likely_backend,
 ) -> Offer:
     offered_bytes(memory, ram)  # so that a mistake in it is told at once
     names = list(dict.fromkeys(name.strip().lower().replace("rocm", "cuda") for name in backend.split(",")))
@@ -72,18 +72,17 @@ async def make_offer(
     return Offer(pools, {one.pool.id: one.bytes_per_s for one in found if one.bytes_per_s}, why, remedy)
 
 
-async def _best(backends: Sequence[str], probe: Callable[[str], Awaitable[Report]]) -> tuple[list[Found], str, str]:
-    problems: list[str] = []
-    for backend in backends:
+async def _best(backend: str | None, probe: Callable[[str], Awaitable[Report]]) -> tuple[list[Found], str, str]:
+    """A GPU that shares the machine's memory takes the CPU's place, so it must have fast kernels."""
+    if backend:
         report = await probe(backend)
-        problems += report.problems
+        if apart := [one for one in report.devices if not one.shares_ram]:
+            return [*apart, _CPU], "; ".join(["the fastest is filled first", *report.problems]), ""
+        if shared := [one for one in report.devices if one.pool.backend != "rocm"]:
+            return shared, "the GPU shares this machine's memory", ""
         if report.devices:
-            shared = any(one.shares_ram for one in report.devices)
-            why = "the GPU shares this machine's memory" if shared else "the fastest is filled first"
-            remedy = _remedy(backends[0]) if backend != backends[0] else ""
-            return report.devices + [_CPU] * (not shared), "; ".join([why, *problems]), remedy
-    if problems:
-        return [_CPU], f"there seems to be a GPU, but {'; '.join(problems)}", _remedy(backends[0])
+            return [_CPU], "the GPU shares its memory, and is slower with quantised models (--backend rocm uses it)", ""
+        return [_CPU], f"there seems to be a GPU, but {'; '.join(report.problems)}", _remedy(backend)
     return [_CPU], "no GPU was found", ""
 
 
@@ -130,7 +129,7 @@ def _share_out(found: Sequence[Found], option: str | None, ram: Memory) -> list[
         """Those that use the machine's memory share it equally."""
         total = one.pool.memory_bytes
         if one.shares_ram:  # Metal's recommended working set already leaves the system its part
-            whole = offered_bytes(option, ram) if option or not total else total
+            whole = total if total and not option and one.pool.id in ("mlx", "mps") else offered_bytes(option, ram)
             return (min(whole, total) if total else whole) // sum(other.shares_ram for other in found)
         if option is None:
             return int(_GPU_SHARE * one.free_bytes)
@@ -141,5 +140,7 @@ def _share_out(found: Sequence[Found], option: str | None, ram: Memory) -> list[
         left = offered_bytes(option, ram)
         for index, one in enumerate(found):
             sizes[index] = min(sizes[index], left, sizes[index] if one.shares_ram else int(_GPU_SHARE * one.free_bytes))
+            if one is not found[-1] and sizes[index] < 2 * RUNTIME_BYTES.get(one.pool.backend, 0):
+                sizes[index] = 0  # its library would take most of that
             left -= sizes[index]
     return [replace(one.pool, memory_bytes=size) for one, size in zip(found, sizes, strict=True)]

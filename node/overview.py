@@ -24,6 +24,11 @@ def overview(directory: NetworkDirectory, survey: Survey, waiting: Mapping[str, 
     return {
         "nodes": [_node(node, survey) | {"addresses": directory.routes(node.id)} for node in directory.nodes()],
         "models": list(models.values()),
+        "downloads": [
+            {"id": node.id, "name": node.name, **vars(transfer), "left_s": transfer.left_s}
+            for node, status in survey.statuses.items()
+            for transfer in status.transfers
+        ],
         "nearby": [
             {"name": other.name, "address": str(other.address), "reason": other.reason}
             for other in directory.outsiders()

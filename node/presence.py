@@ -5,9 +5,10 @@ import logging
 import secrets
 import time
 from contextlib import suppress
-from functools import partial
 from itertools import count
 from pathlib import Path
+
+import grpc
 
 from api.errors import Failure, Kind
 from networking import pairing
@@ -17,12 +18,14 @@ from networking.network import Network, connect
 from networking.trust import ClusterKey
 from networking.version import WIRE_VERSION
 from networking.wire.cluster_pb2_grpc import add_ClusterServicer_to_server
+from networking.wire.files_pb2_grpc import add_FilesServicer_to_server
 from node.acquaintances import Acquaintances
 from node.joining import pair, reachable, until
 from node.settings import Settings
 from node.state import StateDir
 from node.transport.codec import write_node
 from node.transport.directory import NetworkDirectory
+from node.transport.files import FilesService
 from node.transport.service import ClusterService
 
 log = logging.getLogger("hearth")
@@ -36,8 +39,15 @@ _MEETING_S = 10
 
 class Presence:
     def __init__(
-        self, settings: Settings, scope: Scope, state: StateDir, peers_file: Path, directory: NetworkDirectory
+        self,
+        settings: Settings,
+        scope: Scope,
+        state: StateDir,
+        peers_file: Path,
+        directory: NetworkDirectory,
+        files: FilesService,
     ) -> None:
+        self._files = files
         self._settings, self.scope, self._state, self._directory = settings, scope, state, directory
         self._peers = [reachable(text, scope) for text in settings.peers]
         self._keys, self._peers_file = state.keys(), peers_file
@@ -53,7 +63,6 @@ class Presence:
         own, port = self._directory.own, self._settings.peer_port
         hello = write_node(own)
         hello.wire_version, hello.run = WIRE_VERSION, secrets.token_hex(8)
-        add_services = partial(add_ClusterServicer_to_server, ClusterService(self._directory.host))
         use_mdns, first = not self._settings.no_mdns, True
         while True:
             peers = self._peers if self._given_key else [*self._peers, *map(Address.parse, self._keys.peers)]
@@ -61,7 +70,7 @@ class Presence:
             memory = Acquaintances(self._peers_file, key.public_id)
             try:
                 async with connect(
-                    hello, key, self.scope, port, peers, use_mdns, add_services, memory.known
+                    hello, key, self.scope, port, peers, use_mdns, self._add_services, memory.known
                 ) as network:
                     self._directory.network, port, first = network, network.port, False
                     self.up.set()
@@ -109,6 +118,10 @@ class Presence:
         await asyncio.to_thread(self._state.leave)
         keys = self._state.keys()
         await until(lambda: self._keys == keys and self.up.is_set() and len(self._directory.nodes()) == 1, _SLEEP_S)
+
+    def _add_services(self, server: grpc.aio.Server) -> None:
+        add_ClusterServicer_to_server(ClusterService(self._directory.host), server)
+        add_FilesServicer_to_server(self._files, server)
 
     def _require_own_key(self) -> None:
         if self._given_key:

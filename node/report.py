@@ -11,7 +11,7 @@ import segno
 from api.service import Service
 from networking.membership import NOT_PAIRED
 from node.hardware import Offer
-from node.terminal import PAIRING_HINT, may_show_keys, members_line, model_lines, nearby_lines, say
+from node.terminal import PAIRING_HINT, Milestones, may_show_keys, members_line, model_lines, nearby_lines, say
 
 _LOOK_EVERY_S = 1
 _ALONE_NOTICE_S = 15
@@ -49,13 +49,13 @@ async def print_changes(service: Service) -> None:
 
 
 async def _print_changes(service: Service) -> None:
-    shown: list[str] = []
+    shown, milestones = list[str](), Milestones()
     alone_until: float | None = asyncio.get_running_loop().time() + _ALONE_NOTICE_S
     while True:
         cluster = await service.cluster()
         lines = [members_line(cluster), *nearby_lines(cluster), *model_lines(cluster)]
         news = [line for line in lines if line not in shown]
-        for line in news:
+        for line in [*news, *milestones.lines(cluster["downloads"])]:
             say(line)
         if any(line.endswith(NOT_PAIRED) for line in news):
             say("To pair: run `node invite` on a device in the cluster, then `node join CODE` on the new one.")

@@ -4,7 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import platformdirs
+
 DEFAULT_API_PORT = 8415
+DEFAULT_STATE_DIR = Path(platformdirs.user_state_dir("hearth"))
+LAYERS = "layers"  # in the state folder
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -18,6 +22,8 @@ class ModelSettings:
     offline: bool = False
     draft: str = "auto"  # or "off", or a model
     aliases: Sequence[str] = ()
+    sources: str | None = None
+    layers_dir: Path = DEFAULT_STATE_DIR / LAYERS
 
 
 @dataclass(frozen=True)

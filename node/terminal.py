@@ -69,5 +69,33 @@ def model_lines(cluster: dict[str, Any]) -> list[str]:
     return lines
 
 
+def download_line(download: dict[str, Any]) -> str:
+    done, total, left_s = (
+        format_bytes(download["done_bytes"]),
+        format_bytes(download["total_bytes"]),
+        download["left_s"],
+    )
+    left = "" if left_s is None else f", {left_s:.0f} s left" if left_s < 120 else f", {left_s / 60:.0f} min left"
+    return one_line(
+        f"Fetch:   {download['model']} to {download['name']} from {download['source']}: "
+        f"{done} of {total}, {download['bytes_per_s'] / 1e6:.1f} MB/s{left}"
+    )
+
+
+class Milestones:
+    """For a log: a line when a download starts, and at each further tenth."""
+
+    def __init__(self) -> None:
+        self._reached: dict[tuple[str, str], int] = {}
+
+    def lines(self, downloads: list[dict[str, Any]]) -> list[str]:
+        now = {(one["id"], one["model"]): one for one in downloads}
+        before, self._reached = (
+            self._reached,
+            {key: 10 * one["done_bytes"] // one["total_bytes"] for key, one in now.items()},
+        )
+        return [download_line(one) for key, one in now.items() if before.get(key) != self._reached[key]]
+
+
 def one_line(text: str) -> str:
     return text.replace("\n", " ")

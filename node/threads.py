@@ -6,11 +6,26 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from download.progress import Progress
+
 T = TypeVar("T")
+
+
+async def stoppable(model: str, work: Callable[[Progress], T]) -> T:
+    """For a download, which stops when its caller is cancelled."""
+    progress = Progress(model)
+    try:
+        return await in_background(lambda: work(progress))
+    finally:
+        progress.stop.set()
 
 
 async def in_background(work: Callable[[], T]) -> T:
     """As `asyncio.to_thread`, but the program may exit without waiting for it: a download can take hours."""
+    return await asyncio.wrap_future(started(work))
+
+
+def started(work: Callable[[], T]) -> Future[T]:
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()
 
@@ -21,4 +36,4 @@ async def in_background(work: Callable[[], T]) -> T:
             result.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(result)
+    return result

@@ -24,6 +24,7 @@ class Device:
     links: Mapping[str, Link] = field(default_factory=dict, hash=False)  # by the other node's id
     pool: str = "cpu"
     backend: str = "cpu"
+    held: frozenset[int] = frozenset()  # the layers that it need not fetch
 
     @property
     def key(self) -> tuple[str, str]:

@@ -44,16 +44,19 @@ def choose_context(devices: Sequence[Device], costs: ModelCosts, requested: int 
 def make_plan(plan_id: str, devices: Sequence[Device], costs: ModelCosts, context: int, *, spread: bool) -> Plan | None:
     """The fastest of the fewest nodes, or with `spread` as many as can take a layer. None if it does not fit."""
     devices = (rated := speed.with_rates(devices)) or devices
-    if spread and fits(best_of_each := _without_reserves(devices, costs), costs, context):
+    best_of_each = _without_reserves(devices, costs)
+    if evenly := spread and fits(best_of_each, costs, context):
         devices = best_of_each
     if (line_up := _line_up(devices, costs, context)) is None:
         return None
 
     def deal(ring: Sequence[Device]) -> list[range]:
-        return _deal(ring, costs, context, by_speed=not spread)
+        return _deal(ring, costs, context, by_speed=not evenly)
 
     ranked, needed = line_up
     wider = [ranked[:count] for count in range(len(ranked), len(needed), -1)] if spread else []
+    if spread and not evenly:  # RAM is needed beside the GPUs, and gets only what they cannot hold
+        wider = [*_fastest_first(ranked, costs), *wider]
     ring, why = next(ring for ring in [*wider, needed] if deal(ring)), ""
     if rated and not spread:
         ring, why = _fastest(ring, devices, costs, context)
@@ -123,9 +126,12 @@ def _without_reserves(devices: Sequence[Device], costs: ModelCosts) -> list[Devi
 
 def _line_up(devices: Sequence[Device], costs: ModelCosts, context: int) -> tuple[list[Device], list[Device]] | None:
     """The devices by memory with the driver first, and the fewest of them that hold the model, in ring order."""
-    by_memory = sorted(devices, key=lambda device: (-device.memory_bytes, device.key))
+    # In the order of the layers that they have, so that a new plan fetches little.
+    by_memory = sorted(devices, key=lambda d: (-d.memory_bytes, min(d.held, default=len(costs.layers)), d.key))
     for driver in (device for device in by_memory if device.can_drive):
-        others = sorted((d for d in by_memory if d is not driver), key=lambda d: min(d.layers or (), default=0))
+        others = sorted(
+            (d for d in by_memory if d is not driver), key=lambda d: min(d.held or d.layers or (), default=0)
+        )
         ranked = [driver, *others]
         if needed := dealing.fewest(_rooms(ranked, costs, context)):
             return ranked, [ranked[index] for index in needed]
@@ -189,10 +195,14 @@ def _rivals(
     for chosen in dict.fromkeys(sets):
         if line_up := _line_up(chosen, costs, context):
             yield line_up[1]
-            if max(tiers := speed.tiers(chosen, costs)):  # then all of them, with one of the fastest to drive
-                pairs = sorted(zip(tiers, chosen, strict=True), key=lambda pair: (pair[0], -pair[1].memory_bytes))
-                if pairs[0][1].can_drive:
-                    yield [device for _, device in pairs]
+            yield from _fastest_first(chosen, costs)
+
+
+def _fastest_first(devices: Sequence[Device], costs: ModelCosts) -> list[list[Device]]:
+    """A ring of them all, if some are clearly faster and one of those can drive."""
+    tiers = speed.tiers(devices, costs)
+    pairs = sorted(zip(tiers, devices, strict=True), key=lambda pair: (pair[0], -pair[1].memory_bytes))
+    return [[device for _, device in pairs]] if max(tiers) and pairs[0][1].can_drive else []
 
 
 def _count(devices: Sequence[Device]) -> str:

@@ -1,5 +1,6 @@
 """Ollama's answers: lines of JSON, the last of which says `done`."""
 
+import hashlib
 import json
 import time
 from datetime import UTC, datetime
@@ -7,7 +8,7 @@ from typing import TypeVar
 
 from api.delivery import Frames, Reply
 from api.errors import Failure, Kind
-from api.service import Event, Finished, Started
+from api.service import Event, Finished, Pulled, Started
 from api.transcript import Block, Transcript, logprobs_of
 from inference.text.chat import Json
 from inference.text.speech.parts import Reasoning, Text
@@ -35,18 +36,30 @@ class Lines(Reply[E]):
         return json.dumps(frame) + "\n"
 
 
-class PullReply(Lines[str]):
-    _status = ""
+class PullReply(Lines[Pulled]):
+    """To Ollama's clients a model is layers, each with a digest and a bar. Here it is one."""
 
-    def take(self, event: str) -> Frames:
-        self._status = event
+    def __init__(self, model: str) -> None:
+        self._digest = hashlib.sha256(model.encode(errors="replace")).hexdigest()
+        self._last: Json = {"status": "pulling manifest"}
+
+    def take(self, event: Pulled) -> Frames:
+        named = {"status": f"pulling {self._digest[:12]}", "digest": f"sha256:{self._digest}"}
+        self._last = named | {"total": event.total_bytes, "completed": event.done_bytes}
         return self.beat()
 
     def beat(self) -> Frames:
-        return [{"status": self._status or "pulling"}]
+        return [self._last]
+
+    def end(self) -> Frames:
+        return [] if self._last.get("error") else [self.whole()]
+
+    def fail(self, failure: Failure) -> Frames:
+        self._last = self.error(failure)
+        return self.beat()
 
     def whole(self) -> Json:
-        return {"status": self._status}
+        return {"status": "success"}
 
 
 class AnswerReply(Lines[Event | str]):

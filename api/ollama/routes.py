@@ -78,13 +78,8 @@ async def show(request: web.Request, body: ModelBody) -> web.Response:
 
 @route("POST", "/api/pull")
 async def pull(request: web.Request, body: ModelBody) -> web.StreamResponse:
-    """Download a model from the Hugging Face Hub, unless it is here."""
-
-    async def progress() -> AsyncGenerator[str, None]:
-        await request.app[SERVICE].pull(body.model)
-        yield "success"
-
-    return await deliver(request, progress(), PullReply(), body.stream)
+    """Fetch a whole model onto this node, unless it is here."""
+    return await deliver(request, request.app[SERVICE].pull(body.model), PullReply(body.model), body.stream)
 
 
 @route("GET", "/api/version")

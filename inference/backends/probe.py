@@ -49,7 +49,8 @@ def free_bytes(pool: Pool) -> int | None:
         return None
     import torch
 
-    return torch.cuda.mem_get_info(pool.id)[0]
+    # One that shares the machine's memory counts the page cache as used.
+    return None if torch.cuda.get_device_properties(pool.id).is_integrated else torch.cuda.mem_get_info(pool.id)[0]
 
 
 def _cuda(problems: list[str]) -> Iterator[Found]:

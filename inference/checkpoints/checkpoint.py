@@ -60,9 +60,7 @@ class Checkpoint:
         config = _describe(self.spec).encode()
 
         def digest(part: Mapping[str, Weight]) -> str:
-            # Of hundreds of experts, the first stands for all.
-            names = (name for name in sorted(part) if ".experts." not in name or ".experts.0." in name)
-            samples = (f"{name} {part[name].shape}".encode() + part[name].sample() for name in names)
+            samples = (f"{name} {part[name].shape}".encode() + part[name].sample() for name in sampled(part))
             return hashlib.sha256(config + b"".join(samples)).hexdigest()[:16]
 
         return tuple(digest(part) if part else "" for part in self.parts)
@@ -70,6 +68,11 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint_of(self.spec, self.digests)
+
+
+def sampled(part: Mapping[str, Weight]) -> list[str]:
+    """The tensors that a digest covers. Of hundreds of experts, the first stands for all."""
+    return [name for name in sorted(part) if ".experts." not in name or ".experts.0." in name]
 
 
 def fingerprint_of(spec: ModelSpec, digests: Sequence[str]) -> str:

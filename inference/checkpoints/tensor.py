@@ -68,6 +68,19 @@ class StoredTensor:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
     @property
+    def extent(self) -> range:
+        """What reading it takes of its file."""
+        return range(
+            self.offset,
+            self.offset + math.prod(self.among[1] if self.among else self.shape) * DTYPES[self.dtype].itemsize,
+        )
+
+    @property
+    def sample_extent(self) -> range:
+        length = min(self.size_bytes, _SAMPLE_BYTES)
+        return range(start := self.offset + (self.size_bytes - length) // 2, start + length)
+
+    @property
     def form(self) -> Form:
         return Form.plain(FLOATS[self.dtype], self.shape[-1])
 
@@ -111,8 +124,7 @@ class StoredTensor:
         return (self.widen(values) for _, values in self.raw_chunks())
 
     def sample(self) -> bytes:
-        length = min(self.size_bytes, _SAMPLE_BYTES)
-        middle = self.folder.read(self.file, self.offset + (self.size_bytes - length) // 2, length)
+        middle = self.folder.read(self.file, self.sample_extent.start, len(self.sample_extent))
         return f"{self.dtype} {self.paired_head_dim}".encode() + middle
 
 

@@ -17,7 +17,7 @@ from inference.text.tokenizer import Tokenizer
 from inference.text.vocabulary import Vocabulary
 
 _OVERRIDE = "--chat-template"
-# A Hub folder cannot be listed, so each name is asked for.
+# A folder that fetches is not listed, so each name is asked for.
 _MISTRAL_FILES = ("tekken.json", *(f"tokenizer.model.{version}" for version in ("v7", "v7m1", "v3", "v2", "v1")))
 _CLASS_BY_FILE = {"tokenizer.model": "LlamaTokenizer", "vocab.json": "GPT2Tokenizer"}
 

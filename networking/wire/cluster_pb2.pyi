@@ -54,16 +54,32 @@ class Adapter(_message.Message):
     def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., fingerprint: _Optional[str] = ..., layer_bytes: _Optional[int] = ..., driver_bytes: _Optional[int] = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("digests", "may_fetch", "note", "resting")
+    __slots__ = ("digests", "from_hub", "note", "resting", "from_peers", "edition", "failed")
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
-    MAY_FETCH_FIELD_NUMBER: _ClassVar[int]
+    FROM_HUB_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
     RESTING_FIELD_NUMBER: _ClassVar[int]
+    FROM_PEERS_FIELD_NUMBER: _ClassVar[int]
+    EDITION_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
     digests: _containers.RepeatedScalarFieldContainer[str]
-    may_fetch: bool
+    from_hub: bool
     note: str
     resting: bool
-    def __init__(self, digests: _Optional[_Iterable[str]] = ..., may_fetch: _Optional[bool] = ..., note: _Optional[str] = ..., resting: _Optional[bool] = ...) -> None: ...
+    from_peers: bool
+    edition: str
+    failed: bool
+    def __init__(self, digests: _Optional[_Iterable[str]] = ..., from_hub: _Optional[bool] = ..., note: _Optional[str] = ..., resting: _Optional[bool] = ..., from_peers: _Optional[bool] = ..., edition: _Optional[str] = ..., failed: _Optional[bool] = ...) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("model", "first_layer", "end_layer")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    END_LAYER_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    first_layer: int
+    end_layer: int
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("node_id", "node_name", "first_layer", "end_layer", "memory_bytes", "pool")
@@ -184,7 +200,7 @@ class Lease(_message.Message):
     def __init__(self, plan_id: _Optional[str] = ..., pool: _Optional[str] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("leases", "deployments", "bytes_per_s", "links", "members", "leaving", "unwanted", "ceilings")
+    __slots__ = ("leases", "deployments", "bytes_per_s", "links", "members", "leaving", "unwanted", "ceilings", "transfers")
     class BytesPerSEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -214,6 +230,7 @@ class Status(_message.Message):
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     UNWANTED_FIELD_NUMBER: _ClassVar[int]
     CEILINGS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     leases: _containers.RepeatedCompositeFieldContainer[Lease]
     deployments: _containers.RepeatedCompositeFieldContainer[Deployment]
     bytes_per_s: _containers.ScalarMap[str, float]
@@ -222,7 +239,22 @@ class Status(_message.Message):
     leaving: bool
     unwanted: _containers.RepeatedScalarFieldContainer[str]
     ceilings: _containers.ScalarMap[str, int]
-    def __init__(self, leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., deployments: _Optional[_Iterable[_Union[Deployment, _Mapping]]] = ..., bytes_per_s: _Optional[_Mapping[str, float]] = ..., links: _Optional[_Mapping[str, Link]] = ..., members: _Optional[_Iterable[str]] = ..., leaving: _Optional[bool] = ..., unwanted: _Optional[_Iterable[str]] = ..., ceilings: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
+    def __init__(self, leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., deployments: _Optional[_Iterable[_Union[Deployment, _Mapping]]] = ..., bytes_per_s: _Optional[_Mapping[str, float]] = ..., links: _Optional[_Mapping[str, Link]] = ..., members: _Optional[_Iterable[str]] = ..., leaving: _Optional[bool] = ..., unwanted: _Optional[_Iterable[str]] = ..., ceilings: _Optional[_Mapping[str, int]] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ...) -> None: ...
+
+class Transfer(_message.Message):
+    __slots__ = ("model", "source", "done_bytes", "total_bytes", "bytes_per_s")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    source: str
+    done_bytes: int
+    total_bytes: int
+    bytes_per_s: float
+    def __init__(self, model: _Optional[str] = ..., source: _Optional[str] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., bytes_per_s: _Optional[float] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("seed", "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias")

@@ -46,6 +46,11 @@ class ClusterStub:
                 request_serializer=networking_dot_wire_dot_cluster__pb2.Model.SerializeToString,
                 response_deserializer=networking_dot_wire_dot_cluster__pb2.Holding.FromString,
                 _registered_method=True)
+        self.Fetch = channel.unary_unary(
+                '/hearth.Cluster/Fetch',
+                request_serializer=networking_dot_wire_dot_cluster__pb2.Share.SerializeToString,
+                response_deserializer=networking_dot_wire_dot_cluster__pb2.Nothing.FromString,
+                _registered_method=True)
         self.Reserve = channel.unary_unary(
                 '/hearth.Cluster/Reserve',
                 request_serializer=networking_dot_wire_dot_cluster__pb2.Blueprint.SerializeToString,
@@ -105,6 +110,12 @@ class ClusterServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Inspect(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Fetch(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -176,6 +187,11 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.Inspect,
                     request_deserializer=networking_dot_wire_dot_cluster__pb2.Model.FromString,
                     response_serializer=networking_dot_wire_dot_cluster__pb2.Holding.SerializeToString,
+            ),
+            'Fetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=networking_dot_wire_dot_cluster__pb2.Share.FromString,
+                    response_serializer=networking_dot_wire_dot_cluster__pb2.Nothing.SerializeToString,
             ),
             'Reserve': grpc.unary_unary_rpc_method_handler(
                     servicer.Reserve,
@@ -279,6 +295,33 @@ class Cluster:
             '/hearth.Cluster/Inspect',
             networking_dot_wire_dot_cluster__pb2.Model.SerializeToString,
             networking_dot_wire_dot_cluster__pb2.Holding.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hearth.Cluster/Fetch',
+            networking_dot_wire_dot_cluster__pb2.Share.SerializeToString,
+            networking_dot_wire_dot_cluster__pb2.Nothing.FromString,
             options,
             channel_credentials,
             insecure,

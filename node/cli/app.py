@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from api.errors import Failure
-from node.cli import bench, chat, demo, doctor, models, pairing, start, status
+from node.cli import bench, chat, check, demo, doctor, models, pairing, start, status
 from node.terminal import plain
 
 app = typer.Typer(
@@ -24,7 +24,9 @@ for command in (
     status.status,
     doctor.doctor,
     models.models,
-    models.check,
+    models.pull,
+    models.rm,
+    check.check,
     bench.bench,
     pairing.invite,
     pairing.join,

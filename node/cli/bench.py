@@ -12,6 +12,7 @@ from api.errors import Failure, Kind
 from node.cli.children import some_node
 from node.cli.client import Client, Json
 from node.cli.options import DEFAULT_STATE_DIR, JsonOption, OfflineOption, StateDirOption, option
+from node.cli.progress import showing_downloads
 from node.terminal import model_lines, say
 from partitioning.plan import label
 
@@ -33,7 +34,8 @@ def bench(
     Example: node bench HuggingFaceTB/SmolLM2-1.7B-Instruct:q4
     """
     with some_node(state_dir, model, offline) as (client, asked):
-        name = _complete(client, asked, _OPENING, 2)[0]  # which loads it
+        with showing_downloads(client):
+            name = _complete(client, asked, _OPENING, 2)[0]  # which loads it
         before = _entry(client, "id", name)
         if not as_json:
             say("\n".join(model_lines({"models": [before]})))

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Annotated
 
 import typer
@@ -10,6 +11,7 @@ from api.errors import Failure, Kind
 from node.cli.children import some_node
 from node.cli.client import Client, Json
 from node.cli.options import DEFAULT_STATE_DIR, OfflineOption, StateDirOption, option
+from node.cli.progress import showing_downloads
 from node.settings import STARTER_MODEL
 from node.terminal import plain, say
 
@@ -63,9 +65,10 @@ def _converse(client: Client, model: str | None) -> None:
 def _answer(client: Client, model: str | None, messages: list[Json]) -> tuple[str | None, str]:
     """Print the answer as it comes. Returns the model that gave it, and its text."""
     text = ""
-    for chunk in client.stream(
-        "/v1/chat/completions", {"model": model, "messages": messages, "temperature": _TEMPERATURE}
-    ):
+    chunks = client.stream("/v1/chat/completions", {"model": model, "messages": messages, "temperature": _TEMPERATURE})
+    with showing_downloads(client):
+        first = list(islice(chunks, 1))
+    for chunk in chain(first, chunks):
         model, piece = chunk["model"], chunk["choices"][0]["delta"].get("content", "")
         if "warning" in chunk and len(messages) == 1:
             _note(chunk["warning"])

@@ -12,7 +12,7 @@ from api.errors import Failure, Kind
 from node.cli.client import Client
 from node.cli.options import as_failures
 from node.lifeline import python_module
-from node.settings import ModelSettings
+from node.settings import LAYERS, ModelSettings
 
 _STOP_S = 15
 # The user's other HEARTH_ variables describe their own node, and would pull these into its cluster or onto its ports.
@@ -26,6 +26,8 @@ _INHERITED = (
     "HEARTH_THREADS",
     "HEARTH_CONTEXT",
     "HEARTH_MODELS_DIR",
+    "HEARTH_LAYERS_DIR",
+    "HEARTH_SOURCES",
     "HEARTH_LORA",
     "HEARTH_ALIAS",
     "HEARTH_CHAT_TEMPLATE",
@@ -67,7 +69,9 @@ def child_node(state_dir: Path, arguments: Sequence[str], cluster_key: str | Non
 
 
 @contextmanager
-def some_node(state_dir: Path, model: str | None, offline: bool) -> Iterator[tuple[Client, str | None]]:
+def some_node(
+    state_dir: Path, model: str | None, offline: bool, layers_dir: Path | None = None
+) -> Iterator[tuple[Client, str | None]]:
     """The running node or else a temporary one, and the name by which it knows the model."""
     if client := Client.find(state_dir):
         yield client, model
@@ -78,6 +82,7 @@ def some_node(state_dir: Path, model: str | None, offline: bool) -> Iterator[tup
         options = ModelOptions.of(ModelSettings([model] if model else []))
     arguments = [
         "--no-api",
+        f"--layers-dir={layers_dir or os.environ.get('HEARTH_LAYERS_DIR') or state_dir / LAYERS}",  # so that it resumes
         *(["--offline"] * offline),
         *(["--model", model] if model and options.library.named else []),
     ]

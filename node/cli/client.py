@@ -36,8 +36,8 @@ class Client:
             Kind.UNAVAILABLE, f"No node is running from {state_dir}. Run `node start`, or give its --state-dir."
         )
 
-    def call(self, route: str, body: Json | None = None) -> Json:
-        with self._response(route, body, _ANSWER_S) as response:
+    def call(self, route: str, body: Json | None = None, timeout_s: float | None = _ANSWER_S) -> Json:
+        with self._response(route, body, timeout_s) as response:
             return _checked(response.read())
 
     def stream(self, route: str, body: Json) -> Iterator[Json]:
@@ -68,5 +68,6 @@ class Client:
 def _checked(data: bytes) -> Json:
     answer: Json = json.loads(data)
     if "error" in answer:
-        raise Failure(Kind(answer["error"]["code"]), answer["error"]["message"])
+        error = answer["error"]  # Ollama's routes give only the words
+        raise Failure(Kind.INVALID, error) if isinstance(error, str) else Failure(Kind(error["code"]), error["message"])
     return answer

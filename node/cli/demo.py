@@ -1,6 +1,5 @@
 """`node demo`."""
 
-import logging
 import os
 import secrets
 import signal
@@ -13,8 +12,9 @@ from typing import Annotated
 from node.cli.children import child_node
 from node.cli.client import Client, Json
 from node.cli.options import DEFAULT_STATE_DIR, OfflineOption, StateDirOption, as_failures, option
+from node.cli.progress import showing_downloads
 from node.settings import STARTER_MODEL, ModelSettings
-from node.terminal import log_to_terminal, members_line, model_lines, say
+from node.terminal import members_line, model_lines, say
 
 
 def demo(
@@ -34,10 +34,11 @@ def demo(
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        name, folders = _fetch(model, offline)
+        name, folders = _locate(model)
         say(f"Starting {nodes} nodes on loopback...")
         key = secrets.token_hex(16)  # its own, so that the demo stays out of the user's real cluster
-        shared = ["--memory", str(offered_bytes(None, probe_memory()) // nodes), "--spread", "--offline"]
+        shared = ["--memory", str(offered_bytes(None, probe_memory()) // nodes), "--spread", *["--offline"] * offline]
+        shared += ["--backend", os.environ.get("HEARTH_BACKEND", "cpu")]  # each would offer all of one GPU
         peers: list[str] = []
         clients = []
         for number in range(nodes, 0, -1):  # the last to start has the page, and meets all the others at once
@@ -63,18 +64,12 @@ def demo(
             signal.pause()
 
 
-def _fetch(model: str, offline: bool) -> tuple[str, list[str]]:
-    """Download once, here, where the progress bar is seen. Returns the model's name and the options that find it."""
-    import asyncio
-
-    from node.models.catalog import Catalog
-    from node.models.files import Files
+def _locate(model: str) -> tuple[str, list[str]]:
+    """The model's name, and the options that find it."""
     from node.models.options import ModelOptions
 
-    log_to_terminal(logging.INFO)
     with as_failures():
-        options = ModelOptions.of(ModelSettings([model], offline=offline))
-        asyncio.run(Catalog(options, Files(options)).open(options.preload[0]))
+        options = ModelOptions.of(ModelSettings([model]))
     return str(options.preload[0]), [f"--models-dir={folder}" for folder in options.library.named.values()]
 
 
@@ -82,6 +77,8 @@ def _load(clients: list[Client], name: str) -> Json:
     """Only once every node knows every other, or the model would be spread over some of them."""
     while any(len(client.call("/cluster")["nodes"]) < len(clients) for client in clients):  # fails if one has died
         time.sleep(0.1)
+    with showing_downloads(clients[-1]):  # whole, since they all share this disk
+        clients[-1].call("/control/pull", {"model": name}, timeout_s=None)
     say(f"Loading {name}. The first time, its kernels are compiled for this CPU as well...")
     for _ in clients[-1].stream("/v1/completions", {"model": name, "prompt": [0], "max_tokens": 1}):
         pass

@@ -3,9 +3,21 @@
 import os
 import sys
 
-# Later commands are kept too, so that their arrival takes nothing away from Node.js.
-COMMANDS = {"start", "demo", "chat", "status", "doctor", "models", "check", "bench", "invite", "join", "leave"}
-_RESERVED = {"pull", "rm"}
+COMMANDS = {
+    "start",
+    "demo",
+    "chat",
+    "status",
+    "doctor",
+    "models",
+    "pull",
+    "rm",
+    "check",
+    "bench",
+    "invite",
+    "join",
+    "leave",
+}
 
 
 def hearth() -> None:
@@ -17,7 +29,7 @@ def hearth() -> None:
 
 
 def node() -> None:
-    ours = len(sys.argv) > 1 and sys.argv[1] in {*COMMANDS, *_RESERVED, "--help"}
+    ours = len(sys.argv) > 1 and sys.argv[1] in {*COMMANDS, "--help"}
     if not ours and (nodejs := _next_node()):
         import signal
 

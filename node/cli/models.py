@@ -1,115 +1,148 @@
-"""`node check` and `node models`. They read configs and headers, load no weights and download nothing."""
+"""`node models`, `node pull` and `node rm`."""
 
 import json
-from collections.abc import Sequence
-from pathlib import Path
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from api.errors import Failure
+from api.errors import Failure, Kind
 from node.cli import options
+from node.cli.children import some_node
 from node.cli.client import Client, Json
-from node.settings import ModelSettings
-from node.terminal import say
+from node.cli.options import option
+from node.cli.places import devices_of, places_of
+from node.cli.progress import showing_downloads
+from node.terminal import one_line, say
 from partitioning.plan import Device
 from partitioning.units import format_bytes
 
-
-def check(
-    name: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id, an alias, a folder or a --lora's name.")],
-    as_json: options.JsonOption = False,
-    model: options.ModelOption = None,
-    models_dir: options.ModelsDirOption = None,
-    lora: options.LoraOption = None,
-    alias: options.AliasOption = None,
-    chat_template: options.ChatTemplateOption = None,
-    trust_remote_code: options.TrustOption = None,
-    offline: options.OfflineOption = False,
-    context: options.ContextOption = None,
-    memory: options.MemoryOption = None,
-    state_dir: options.StateDirOption = options.DEFAULT_STATE_DIR,
-) -> None:
-    """Say whether a model would run, and if not, why.
-
-    It must fit --memory if that is given, else the running cluster.
-
-    Example: node check llama-3.1-70b:q4 --context 8192
-    """
-    from node.models.examination import examine
-    from node.resources import offered_bytes, probe_memory
-
-    client = Client.find(state_dir)
-    if memory:
-        offers = [Device("", "this machine", offered_bytes(memory, probe_memory()))]
-    else:
-        nodes = client.call("/cluster")["nodes"] if client else []
-        offers = [
-            Device(node["id"], node["name"], pool["memory_bytes"], pool=pool["id"], backend=pool["backend"])
-            for node in nodes
-            for pool in node["pools"]
-        ]
-    settings = ModelSettings(
-        model or (),
-        _folders(models_dir, client),
-        lora or (),
-        trust_remote_code or (),
-        chat_template,
-        offline,
-        aliases=alias or (),
-    )
-    report: Json = {"model": name, "ok": False}
-    try:
-        with options.as_failures():
-            examine(name, settings, context, offers, report)
-    except Failure as failure:
-        report["error"] = failure.message
-        raise
-    else:
-        report["ok"] = True
-    finally:
-        say(json.dumps(report, indent=2) if as_json else _in_words(report))
-
-
-def _folders(given: Sequence[Path] | None, client: Client | None) -> list[Path]:
-    """With those of the running node, unless they have been deleted since it started."""
-    about = client.call("/control/about") if client else {}
-    return [*(given or ()), *filter(Path.is_dir, map(Path, about.get("model_folders", ())))]
-
-
-def _in_words(report: Json) -> str:
-    rows = {
-        key: report[key] for key in ("model", "path", "format", "adapter", "tokenizer", "template") if report.get(key)
-    }
-    if "memory_bytes" in report:
-        rows["memory"] = f"{format_bytes(report['memory_bytes'])} at a context of {report['context']} tokens"
-    lines = [f"{key.capitalize() + ':':<11}{value}" for key, value in rows.items()]
-    return "\n".join(
-        [*lines, *(f"Warning:   {text}" for text in report.get("warnings", ())), *["It can run."] * report["ok"]]
-    )
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or an alias.")]
 
 
 def models(
     as_json: options.JsonOption = False,
     models_dir: options.ModelsDirOption = None,
     offline: options.OfflineOption = False,
+    layers_dir: options.LayersDirOption = None,
     state_dir: options.StateDirOption = options.DEFAULT_STATE_DIR,
 ) -> None:
-    """List the models and adapters on this machine, with what is wrong with any that cannot run.
+    """List the models here and on the other nodes: their size, who holds them, and whether they fit.
 
     Example: node models --models-dir ~/models
     """
     from node.models.examination import inventory
+    from node.models.files import Files
+    from node.models.options import ModelOptions
+    from node.resources import offered_bytes, probe_memory
 
-    folders = _folders(models_dir, Client.find(state_dir))
+    client = Client.find(state_dir)
+    devices = devices_of(client) or [Device("", "this machine", offered_bytes(None, probe_memory()))]
     with options.as_failures():
-        entries, places = inventory(ModelSettings(models_dirs=folders, offline=offline))
+        own = ModelOptions.of(places_of(client, state_dir, models_dir, layers_dir))
+        here = inventory(own.library, Files(own), devices)
+    entries: list[Json] = [{"path": str(copy.path), "node": devices[0].name} | vars(e) for copy, e in here.items()]
+    entries = _by_model(entries, client.call("/control/shelves")["entries"] if client else [])
     if as_json:
         say(json.dumps({"models": entries}, indent=2))
-        return
-    width = max((len(entry["id"]) for entry in entries), default=0)
+    elif entries:
+        _print_table(entries)
+    else:
+        say(f"No models in {own.library.places()}. `node pull MODEL` fetches one.")
+
+
+def _by_model(here: list[Json], elsewhere: list[Json]) -> list[Json]:
+    """A row for each copy here, and one for each model that only others have."""
+    rows = list(here)
+    for entry in sorted(elsewhere, key=lambda entry: bool(entry["problem"])):
+        if all(row["id"] != entry["id"] for row in rows):
+            rows.append(entry | {"path": None})
+    listed = []
+    for row in rows:
+        holders = [*[row] * bool(row["path"]), *(entry for entry in elsewhere if entry["id"] == row["id"])]
+        nodes = [{"name": one["node"], "layers": one["layers"], "stored_bytes": one["stored_bytes"]} for one in holders]
+        listed.append(
+            {key: row[key] for key in ("id", "path", "size_bytes", "format", "problem", "fits")} | {"nodes": nodes}
+        )
+    return listed
+
+
+def _print_table(entries: list[Json]) -> None:
+    def holder(node: Json) -> str:
+        share = {"all": "", "none": " (no layers)"}.get(node["layers"], f" (layers {node['layers']})")
+        return f"{node['name']}{share}"
+
+    rows = [("MODEL", "SIZE", "FORMAT", "FITS", "ON")]
     for entry in entries:
-        size = format_bytes(entry["size_bytes"])
-        say(f"{entry['id']:<{width}}  {size:>9}  {entry['format']} {entry['problem']}".rstrip())
-    if not entries:
-        say(f"No models in {places}.")
+        fits, holders = {True: "yes", False: "no", None: ""}[entry["fits"]], ", ".join(map(holder, entry["nodes"]))
+        rows.append(
+            (entry["id"], format_bytes(entry["size_bytes"]), entry["format"], fits, f"{holders}  {entry['problem']}")
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, size, form, fits, where in rows:
+        say(one_line(f"{name:<{widths[0]}}  {size:>{widths[1]}}  {form:<{widths[2]}}  {fits:<4}  {where}".rstrip()))
+
+
+def pull(
+    model: ModelArgument,
+    for_cluster: Annotated[bool, option("--for-cluster", "Fetch only each node's share, onto that node.")] = False,
+    layers_dir: options.LayersDirOption = None,
+    state_dir: options.StateDirOption = options.DEFAULT_STATE_DIR,
+) -> None:
+    """Fetch a model without loading it. Ctrl-C stops, and the next try goes on from there.
+
+    Example: node pull HuggingFaceTB/SmolLM2-1.7B-Instruct:q4 --for-cluster
+    """
+    if for_cluster:
+        Client.require(state_dir)
+    with some_node(state_dir, model, offline=False, layers_dir=layers_dir) as (client, name), showing_downloads(client):
+        stages = client.call("/control/pull", {"model": name, "for_cluster": for_cluster}, timeout_s=None)["stages"]
+    shares = ", ".join(f"{stage['name']} has layers {stage['layers'][0]}-{stage['layers'][1] - 1}" for stage in stages)
+    say(one_line(f"{name} is ready to load: {shares}." if stages else f"{name} is on this machine."))
+
+
+def rm(
+    model: ModelArgument,
+    yes: Annotated[bool, option("--yes", "Do not ask.", "-y")] = False,
+    layers_dir: options.LayersDirOption = None,
+    state_dir: options.StateDirOption = options.DEFAULT_STATE_DIR,
+) -> None:
+    """Delete a model from this machine's Hugging Face cache and from Hearth's own store. It asks first.
+
+    Example: node rm unsloth/Qwen3-8B-GGUF:Q8_0
+    """
+    from download.errors import DownloadError
+    from download.names import ModelName
+    from download.removal import removals
+    from node.models.options import ModelOptions
+
+    client = Client.find(state_dir)
+    with options.as_failures():
+        library, name = ModelOptions.of(places_of(client, state_dir, None, layers_dir)).library, ModelName.parse(model)
+        found = removals(library, name)
+    if not found:
+        raise Failure(Kind.NOT_FOUND, library.describe_miss(name))
+    left = [
+        f"{one.path} is not Hearth's to delete: remove it by hand, or with its own app."
+        for one in found
+        if not one.carry_out
+    ]
+    if len(left) == len(found):
+        raise Failure(Kind.INVALID, " ".join(left))
+    for one in (one for one in found if one.carry_out and one.freed_bytes):
+        say(f"{format_bytes(one.freed_bytes):>9}  {one.path}")
+    freed = format_bytes(sum(one.freed_bytes for one in found))
+    if not yes:
+        typer.confirm(f"Delete {name}, which frees {freed}? Other programs that use the cache lose it too", abort=True)
+    for loaded in (entry["id"] for entry in client.call("/cluster")["models"]) if client else ():
+        with suppress(Failure, DownloadError):  # unload it, or the node would fetch it again
+            if client and set(library.find(ModelName.parse(loaded))) & set(library.find(name)):
+                client.call("/api/generate", {"model": loaded, "keep_alive": 0, "stream": False})
+    try:
+        for carry_out in filter(None, (one.carry_out for one in found)):
+            carry_out()
+    except OSError as error:
+        raise Failure(
+            Kind.INVALID, f"Could not delete {error.filename}: {error.strerror}. Delete it by hand."
+        ) from error
+    say("\n".join([f"Freed {freed}.", *left]))

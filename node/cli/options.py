@@ -4,10 +4,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any
 
-import platformdirs
 import typer
 
-DEFAULT_STATE_DIR = Path(platformdirs.user_state_dir("hearth"))
+from node import settings
+
+DEFAULT_STATE_DIR = settings.DEFAULT_STATE_DIR
 
 
 def option(flag: str, text: str, *short: str, **more: Any) -> Any:
@@ -19,6 +20,12 @@ def option(flag: str, text: str, *short: str, **more: Any) -> Any:
 StateDirOption = Annotated[Path, option("--state-dir", "Where identity and keys live.", metavar="DIR")]
 JsonOption = Annotated[bool, option("--json", "Print JSON.")]
 OfflineOption = Annotated[bool, option("--offline", "Use only the models on this machine; also HF_HUB_OFFLINE=1.")]
+SourcesOption = Annotated[
+    str | None, option("--sources", "Where models may come from, in order. Default: disk,peers,hub.", metavar="LIST")
+]
+LayersDirOption = Annotated[
+    Path | None, option("--layers-dir", "Where parts of models are kept. Default: in --state-dir.", metavar="DIR")
+]
 InterfaceOption = Annotated[
     list[str] | None,
     option(

@@ -6,7 +6,7 @@ from typing import Annotated
 from api.errors import Failure, Kind
 from node.cli import options
 from node.cli.options import as_failures, option
-from node.settings import ModelSettings, Settings
+from node.settings import LAYERS, ModelSettings, Settings
 from node.terminal import log_to_terminal
 
 _PORT = {"min": 0, "max": 65535, "metavar": "PORT"}
@@ -46,6 +46,8 @@ def start(
         ),
     ] = "50GB",
     offline: options.OfflineOption = False,
+    sources: options.SourcesOption = None,
+    layers_dir: options.LayersDirOption = None,
     api_port: Annotated[int | None, option("--api-port", "Default: 8415, or the next that is free.", **_PORT)] = None,
     no_api: Annotated[bool, option("--no-api", "Lend memory and compute, and serve no HTTP.")] = False,
     peer_port: Annotated[int | None, option("--peer-port", "Default: 8416, or the next that is free.", **_PORT)] = None,
@@ -98,6 +100,8 @@ def start(
             offline,
             draft,
             alias or (),
+            sources,
+            layers_dir or state_dir / LAYERS,
         ),
         backend=backend,
         memory=memory,

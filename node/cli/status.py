@@ -4,7 +4,7 @@ import json
 
 from node.cli.client import Client
 from node.cli.options import DEFAULT_STATE_DIR, JsonOption, StateDirOption
-from node.terminal import PAIRING_HINT, may_show_keys, members_line, model_lines, nearby_lines, say
+from node.terminal import PAIRING_HINT, download_line, may_show_keys, members_line, model_lines, nearby_lines, say
 
 
 def status(as_json: JsonOption = False, state_dir: StateDirOption = DEFAULT_STATE_DIR) -> None:
@@ -24,5 +24,7 @@ def status(as_json: JsonOption = False, state_dir: StateDirOption = DEFAULT_STAT
             say(f"API key: {about['api_key']}")
     for line in [members_line(cluster), *nearby_lines(cluster), *(model_lines(cluster) or ["Model:   none loaded"])]:
         say(line)
+    for download in cluster["downloads"]:
+        say(download_line(download))
     if cluster["nearby"]:
         say(PAIRING_HINT)

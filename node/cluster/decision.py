@@ -14,6 +14,8 @@ from partitioning.refusal import explain_refusal
 
 # An idle model gives up its GPU rather than leave a new one to run this many times slower in what memory is left.
 _WORTH_EVICTING = 3
+_WORTH_FETCHING = 3  # likewise, a GPU gets the layers that a CPU already has
+_USUAL_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Demand:
     costs: ModelCosts
     lighter: Mapping[str, ModelCosts]  # the same model at lower precisions, by name
     draft: "Demand | None" = None
+    may_fetch: bool = True  # not for someone who may start no download, nor while a lost node may yet return
 
     def costs_with_adapters(self) -> ModelCosts:
         def added(costs: ModelCosts) -> ModelCosts:
@@ -52,7 +55,7 @@ def decide(
 ) -> Adopt | Deploy:
     """Raises BUSY where waiting will help."""
     model, costs = demand.model, demand.costs_with_adapters()
-    able, holders = survey.devices(holdings, fetching=True), survey.devices(holdings, fetching=False)
+    able, holders = survey.devices(holdings, demand.may_fetch), survey.devices(holdings, fetching=False)
     current = [deployment for deployment in survey.running() if deployment.blueprint.model.key == model.key]
     for deployment in current:
         old = deployment.blueprint
@@ -77,7 +80,8 @@ def decide(
         plan = make_plan(plan_id, survey.free_memory(able, leaving), costs, context, spread=wishes.spread)
         if plan and holders != able:
             no_download = make_plan(plan_id, survey.free_memory(holders, leaving), costs, context, spread=wishes.spread)
-            if no_download:  # it wins a tie
+            if no_download and token_s(no_download, able, costs) <= _WORTH_FETCHING * token_s(plan, able, costs):
+                # It wins a tie.
                 return (max if wishes.spread else min)(
                     no_download, plan, key=lambda choice: len(choice.one_stage_a_node)
                 )
@@ -94,6 +98,8 @@ def decide(
                 others = [other for other in leaving if other is not deployment]
                 if _has_room(plan, survey.free_memory(able, others)):
                     leaving = others
+            if wishes.context is None and not wishes.spread:
+                plan = _with_hint(plan, survey.free_memory(able, leaving), costs)
             for node in (node for node in holdings if all(device.id != node.id for device in able)):
                 plan = replace(
                     plan, reason=f"{plan.reason}; without {node.name}, which {survey.why_not(node, holdings[node])}"
@@ -127,7 +133,7 @@ def _adopt_or_improve(
 def with_draft(deploy: Deploy, draft: Demand, survey: Survey, holdings: Mapping[Node, Holding]) -> Deploy:
     """A draft model takes only memory that the plan leaves spare on its driver. It never costs context or a hop."""
     plan, (first, *others) = deploy.blueprint.plan, deploy.blueprint.plan.stages
-    holders = survey.free_memory(survey.devices(holdings, fetching=True), deploy.retire)
+    holders = survey.free_memory(survey.devices(holdings, draft.may_fetch), deploy.retire)
     driver = next((device for device in holders if device.key == first.key and device.layers is None), None)
     costs = draft.costs.on(driver) if driver else draft.costs
     first = replace(first, memory_bytes=first.memory_bytes + costs.total_bytes(min(plan.context, costs.max_context)))
@@ -141,6 +147,17 @@ def with_draft(deploy: Deploy, draft: Demand, survey: Survey, holdings: Mapping[
 def _has_room(plan: Plan, devices: Sequence[Device]) -> bool:
     free = {device.key: device.memory_bytes for device in devices}
     return all(stage.memory_bytes <= free[stage.key] for stage in plan.stages)
+
+
+def _with_hint(plan: Plan, devices: Sequence[Device], costs: ModelCosts) -> Plan:
+    """The context comes before speed, but the owner should know what it costs."""
+    if plan.context > _USUAL_CONTEXT and (short := make_plan("", devices, costs, _USUAL_CONTEXT, spread=False)):
+        now_s, then_s = token_s(plan, devices, costs), token_s(short, devices, costs)
+        if now_s > 1.5 * then_s:
+            return replace(
+                plan, reason=f"{plan.reason}; --context {_USUAL_CONTEXT} would be {now_s / then_s:.1f}× as fast"
+            )
+    return plan
 
 
 def _blueprint(demand: Demand, plan: Plan, wishes: Wishes, survey: Survey) -> Blueprint:

@@ -11,6 +11,7 @@ from inference.scheduler import Scheduler
 from inference.speculation.guesser import Guesser
 from inference.step import Step, pages_for
 from node.cluster.peer import Directory, Worker
+from node.cluster.shortages import OutOfMemory
 from node.cluster.stage import Stage
 from node.cluster.values import Deployment, Hop, State, Tally
 from node.failures import as_failure
@@ -145,7 +146,8 @@ class Driver:
                 self._last_used = asyncio.get_running_loop().time()
                 self._settled.set()
         except Exception as error:  # noqa: BLE001
-            cause = as_failure(error)
+            if isinstance(cause := as_failure(error), OutOfMemory):  # in the head; a stage reports its own
+                self._stage.ran_out(cause)
             self.stop(Failure(cause.kind, f"{name} stopped. {cause.message}"))
 
     async def _load(self, stage: plan.Stage) -> None:

@@ -37,13 +37,23 @@ class Host:
         now = asyncio.get_running_loop().time()
         unwanted = frozenset(model for model, until in self._unwanted_until.items() if now < until)
         return Status(
-            leases, deployments, self._directory.speed(), members, self.leaving, unwanted, self._shortages.ceilings
+            leases,
+            deployments,
+            self._directory.speed(),
+            members,
+            self.leaving,
+            unwanted,
+            self._shortages.ceilings,
+            self._workshop.transfers(),
         )
 
     async def inspect(self, model: Model) -> Holding:
         if model.key in self._crashes and (excuse := self._crashes[model.key].excuse):
             return Holding(note=excuse, resting=True)
         return await self._workshop.inspect(model)
+
+    async def fetch(self, model: Model, layers: range) -> None:
+        await self._workshop.fetch(model, layers)
 
     async def reserve(self, blueprint: Blueprint) -> None:
         plan = blueprint.plan

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from api.errors import Failure, Kind
 from node.cluster.decision import Demand
@@ -14,6 +14,7 @@ from node.cluster.values import State
 _LOOK_EVERY_S = 1
 _SOON_S, _LATER_S = 2, 30
 _MOST_LOADS = 3
+_RETURNS_WITHIN_S = 300  # a node that only restarts should cost no download. A request does not wait for it
 _CROWDED_OUT_S = 60  # after this, a model whose memory others have taken waits for a request
 
 
@@ -23,6 +24,7 @@ class _Care:
     next_try: float = 0
     loads: int = 0  # that it has started since the model was last ready
     busy_since: float | None = None
+    lost_at: float | None = None
     failure: Failure | None = None  # why it is not ready
 
 
@@ -57,7 +59,7 @@ class Keeper:
         deployments = [d for d in survey.deployments() if d.blueprint.model.key == model.key]
         if running := next((d for d in deployments if d.state is not State.FAILED), None):
             if running.state is State.READY:
-                care.failure, care.busy_since, care.loads = None, None, 0
+                care.failure, care.busy_since, care.lost_at, care.loads = None, None, None, 0
             if not running.idle or (care.shape == survey.shape and self._placement.is_settled(model)):
                 return True
         elif any(model.key in status.unwanted for status in survey.statuses.values()):
@@ -73,12 +75,13 @@ class Keeper:
                 return False  # it made room for another, or cannot run at all
             if care.loads >= _MOST_LOADS and model.name not in self.pinned:
                 return False  # it may be what brings its workers down
-            care.failure = failure
+            care.failure, care.lost_at = failure, care.lost_at or now
         if care.shape == survey.shape and now < care.next_try:
             return True
         care.shape, care.next_try = survey.shape, now + _SOON_S
         try:
-            await self._placement.tend(demand)
+            may_fetch = demand.may_fetch and (care.lost_at is None or now - care.lost_at > _RETURNS_WITHIN_S)
+            await self._placement.tend(replace(demand, may_fetch=may_fetch))
         except Failure as refusal:
             care.busy_since = (care.busy_since or now) if refusal.kind is Kind.BUSY else None
             care.failure = refusal  # even if it was running: the attempt may have unloaded it

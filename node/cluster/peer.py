@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NoReturn, Protocol
 
+from download.progress import Transfer
 from inference.request import Draw, Lexicon, Token, TokenRequest
 from inference.step import Step
 from node.cluster.values import Blueprint, Holding, Hop, Model, Node, Speed, Status
@@ -16,6 +17,9 @@ class Peer(Protocol):
     async def status(self) -> Status: ...
 
     async def inspect(self, model: Model) -> Holding: ...
+
+    async def fetch(self, model: Model, layers: range) -> None:
+        """Get those layers onto the node's disk, and load nothing."""
 
     async def reserve(self, blueprint: Blueprint) -> None:
         """Lease the memory of the node's stages. BUSY if it is taken, or if another plan has the same model there."""
@@ -75,6 +79,10 @@ class Worker(Protocol):
 
 class Workshop(Protocol):
     async def inspect(self, model: Model) -> Holding: ...
+
+    async def fetch(self, model: Model, layers: range) -> None: ...
+
+    def transfers(self) -> tuple[Transfer, ...]: ...
 
     def worker(self, blueprint: Blueprint, share: Stage) -> AbstractAsyncContextManager[Worker]:
         """Entering fetches and loads the layers; leaving returns all of their memory."""

@@ -10,9 +10,10 @@ from api.errors import Failure, Kind
 from inference.request import Lexicon
 from node.cluster.decision import Adopt, Demand, Deploy, decide, with_draft
 from node.cluster.peer import Directory, Peer
+from node.cluster.refusals import explained
 from node.cluster.survey import Survey, holdings_of
-from node.cluster.values import Blueprint, Holding, Model, Node, Wishes
-from partitioning.plan import label
+from node.cluster.values import Blueprint, Model, Node, Wishes
+from partitioning.plan import Plan, Stage
 
 WAIT_FOR_MEMORY_S = 120
 _RETRY_S = 0.5
@@ -69,6 +70,26 @@ class Placement:
                     raise Failure(Kind.BUSY, f"{model.name} is in use. Unload it when it is idle.")
                 self.doubt(blueprint)
 
+    async def fetch_shares(self, demand: Demand) -> Plan:
+        """Each node gets the layers that it would run if no other model were loaded. Nothing is loaded."""
+        survey = await Survey.take(self._directory)
+        holdings = await holdings_of(self._directory, survey.statuses, demand.model)
+        try:
+            plan = decide("", demand, self._wishes, survey.with_only(demand.model), holdings).blueprint.plan
+        except Failure as refusal:
+            raise explained(refusal, demand, survey, holdings, []) from None
+
+        async def fetch(stage: Stage) -> None:
+            try:
+                await self._directory.peer(stage.node_id, stage.node_name).fetch(demand.model, stage.layers)
+            except Failure as failure:
+                raise Failure(Kind.UNAVAILABLE, f"On {stage.node_name}: {failure.message}") from failure
+
+        async with asyncio.TaskGroup() as group:
+            for stage in plan.stages:
+                group.create_task(fetch(stage))
+        return plan
+
     async def teach(self, blueprint: Blueprint, lexicon: Lexicon) -> None:
         if (lesson := (blueprint.plan.id, lexicon.id)) not in self._taught:
             await self.driver_of(blueprint).teach(blueprint.plan.id, lexicon)
@@ -95,7 +116,7 @@ class Placement:
         try:
             decision = decide(f"{self._rng.getrandbits(64):016x}", demand, self._wishes, survey, holdings, evict)
         except Failure as refusal:
-            raise self._with_absentees(refusal, demand.model, survey, holdings) from None
+            raise explained(refusal, demand, survey, holdings, self.lost(demand.model, survey)) from None
         if isinstance(decision, Adopt):
             return decision
         if demand.draft and decision.blueprint.wishes.speculate:
@@ -103,24 +124,6 @@ class Placement:
             decision = with_draft(decision, demand.draft, survey, holdings)
         await self._deploy(decision)
         return Adopt(decision.blueprint, final=True)
-
-    def _with_absentees(self, refusal: Failure, model: Model, survey: Survey, holdings: dict[Node, Holding]) -> Failure:
-        if refusal.kind is not Kind.DOES_NOT_FIT:
-            return refusal
-        if resting := [f"On {node.name}: {holding.note}" for node, holding in holdings.items() if holding.resting]:
-            return Failure(Kind.WORKER_LOST, f"{model.name} stopped. {' '.join(resting)}")
-        message, able = refusal.message, {device.id for device in survey.devices(holdings, fetching=True)}
-        for node, holding in holdings.items():
-            if holding.note and not holding.may_fetch:
-                message += f" On {node.name}: {holding.note}"
-            elif node.id not in able:
-                message += f" {node.name} {survey.why_not(node, holding)}."
-        short = [label(node.name, pool) for node, status in survey.statuses.items() for pool in status.ceilings]
-        if short:
-            message += f" {' and '.join(short)} ran out of memory, and offers less for now. Close other programs there."
-        if lost := self.lost(model, survey):
-            return Failure(Kind.UNAVAILABLE, f"{' and '.join(lost)} left the cluster, and now {message}")
-        return Failure(refusal.kind if survey.is_mesh and not short else Kind.UNAVAILABLE, message, refusal.param)
 
     async def _deploy(self, decision: Deploy) -> None:
         for old in (deployment.blueprint for deployment in decision.retire):

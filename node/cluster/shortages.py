@@ -20,7 +20,9 @@ class Shortages:
 
     def record(self, pool: str, failure: OutOfMemory, own_bytes: int, others_bytes: int) -> None:
         """Of the lease that could not be met, and of the pool's others. Steps are large, since each costs a load."""
-        room_bytes = own_bytes / 2 if failure.free_bytes is None else 0.9 * min(own_bytes, failure.free_bytes)
+        room_bytes = own_bytes / 2
+        if failure.free_bytes is not None:  # if that was enough, and it has happened before, it is no guide
+            room_bytes = min(0.9 * failure.free_bytes, room_bytes if pool in self.ceilings else 0.9 * own_bytes)
         earlier_s = self._by_pool.get(pool, (0, 0, _FIRST_S / 2))[2]
         lasting_s = earlier_s if pool in self.ceilings else min(2 * earlier_s, _LONGEST_S)
         self._by_pool[pool] = (others_bytes + int(room_bytes), asyncio.get_running_loop().time(), lasting_s)

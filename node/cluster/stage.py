@@ -26,7 +26,7 @@ class Stage:
         ran_out: Callable[[OutOfMemory], None],
     ) -> None:
         self.blueprint, self.index, self.share = blueprint, index, blueprint.plan.stages[index]
-        self._directory, self._workshop, self._crashes, self._ran_out = directory, workshop, crashes, ran_out
+        self._directory, self._workshop, self._crashes, self.ran_out = directory, workshop, crashes, ran_out
         self.inbox: asyncio.Queue[Hop] = asyncio.Queue()
         self._outbox: asyncio.Queue[Hop] = asyncio.Queue()
         self._wanted, self._settled = asyncio.Event(), asyncio.Event()
@@ -84,7 +84,7 @@ class Stage:
             if cause.kind is Kind.WORKER_LOST:
                 self._crashes.record(cause, while_loading=not self._settled.is_set())
             if isinstance(cause, OutOfMemory):
-                self._ran_out(cause)
+                self.ran_out(cause)
             self._failure = Failure(cause.kind, f"On {self.share.label}: {cause.message}")
         finally:
             self._worker = None

@@ -46,6 +46,18 @@ class Survey:
             for node, status in self.statuses.items()
         }
 
+    def with_only(self, model: Model) -> "Survey":
+        """As if no other model were loaded."""
+
+        def cleared(status: Status) -> Status:
+            leases = tuple(lease for lease in status.leases if lease.plan_id in plans)
+            return replace(
+                status, leases=leases, deployments=tuple(d for d in status.deployments if d.blueprint.plan.id in plans)
+            )
+
+        plans = {d.blueprint.plan.id for d in self.deployments() if d.blueprint.model.key == model.key}
+        return Survey({node: cleared(status) for node, status in self.statuses.items()})
+
     def deployments(self) -> list[Deployment]:
         """Most recently used first."""
         return sorted((d for status in self.statuses.values() for d in status.deployments), key=lambda d: d.idle_s)
@@ -70,15 +82,15 @@ class Survey:
         """Of the nodes that have some of a model's layers, or with `fetching` may get them, and can work together."""
         devices: list[Device] = []
         for node, holding in holdings.items():
-            layers = frozenset(index for index, digest in enumerate(holding.digests[:-1]) if digest)
             if self.statuses[node].leaving:
                 continue
-            if (fetching and holding.may_fetch) or (layers and all(holding.digests)):
-                devices += self._devices_of(node)
-            elif layers:
-                devices += (
-                    replace(d, layers=layers, can_drive=bool(holding.digests[-1])) for d in self._devices_of(node)
-                )
+            parts = within_reach(holding, holdings.values(), fetching)
+            last = max(len(other.digests) for other in holdings.values()) - 1  # the driver's part
+            own = (replace(device, held=holding.parts - {last}) for device in self._devices_of(node))
+            if parts is None or len(parts) == last + 1 > 0:
+                devices += own
+            elif parts - {last}:
+                devices += (replace(device, layers=parts - {last}, can_drive=last in parts) for device in own)
         return self._largest_group(devices)
 
     def _devices_of(self, node: Node) -> Iterator[Device]:
@@ -109,8 +121,19 @@ class Survey:
         """For a node that is not among the `devices`."""
         if self.statuses[node].leaving or holding.resting:
             return "rests after a crash" if holding.resting else "is leaving"
-        usable = holding.may_fetch or any(holding.digests[:-1])
+        usable = holding.from_hub or any(holding.digests[:-1])
         return "cannot reach every other node, or be reached (see `node doctor`)" if usable else "lacks its files"
+
+
+def within_reach(holding: Holding, holdings: Collection[Holding], fetching: bool) -> frozenset[int] | None:
+    """The parts that a node has or may get; None for all. A stage reads one edition, so two do not add up."""
+    if fetching and holding.from_hub:
+        return None
+    editions = {other.edition for other in holdings if other.edition and fetching and holding.from_peers}
+    served = (
+        frozenset(p for other in holdings if other.edition == one for p in other.parts) for one in sorted(editions)
+    )
+    return max([holding.parts, *served], key=len)
 
 
 async def holdings_of(directory: Directory, nodes: Collection[Node], model: Model) -> dict[Node, Holding]:

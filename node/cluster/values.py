@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from api.errors import Failure
+from download.progress import Transfer
 from inference.pools import Pool
 from inference.spec import Precision, Traits
 from inference.step import Step
@@ -61,9 +62,16 @@ class Model:
 @dataclass(frozen=True)
 class Holding:
     digests: tuple[str, ...] = ()  # as in `Model`; empty where the node lacks the files
-    may_fetch: bool = False
+    from_hub: bool = False  # it may fetch any part from there
+    from_peers: bool = False  # and any that a peer serves
+    edition: str = ""  # under which it serves its own, if it does
+    failed: bool = False  # a transfer has, so for now it fetches nothing
     note: str = ""  # what it lacks, in words
     resting: bool = False  # after its workers for this model have crashed
+
+    @property
+    def parts(self) -> frozenset[int]:
+        return frozenset(index for index, digest in enumerate(self.digests) if digest)
 
 
 @dataclass(frozen=True)
@@ -146,6 +154,7 @@ class Status:
     leaving: bool
     unwanted: frozenset[str] = frozenset()  # the keys of models that it has just unloaded at a user's word
     ceilings: Mapping[str, int] = field(default_factory=dict)  # what a pool offers since it ran out of memory
+    transfers: tuple[Transfer, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 from api.errors import Kind
-from api.service import Card, Embeddings, Event, Request, Started
+from api.service import Card, Embeddings, Event, Pulled, Request, Started
 from inference.text.chat import Chat
 from node.cluster.keeper import Keeper
 from node.cluster.replay import tokens_of, too_long
@@ -22,13 +22,14 @@ from node.gateway.preload import Preloader
 from node.gateway.shelf import Shelf
 from node.metrics import Metrics, Record
 from node.models.catalog import OpenModel
-from node.models.pooling import open_in_cluster
 from node.overview import overview
 from node.transport.directory import NetworkDirectory
+from partitioning.plan import Plan
 
 log = logging.getLogger("hearth")
 
 _MOST_COUNTED = 500_000  # tokens; more would take gigabytes
+_PROGRESS_EVERY_S = 0.25
 
 
 class Gateway:
@@ -55,7 +56,7 @@ class Gateway:
     async def _answer(self, request: Request, record: Record) -> AsyncGenerator[Event, None]:
         name, model = await self._open(request)
         question = await asyncio.to_thread(ask, request, model)
-        demand = await self._models.drafts.demand_of(model)
+        demand = await self._models.demand_of(model)
         warning = model.warning if isinstance(request.prompt, Chat) else ""
         for news in {warning, model.checkpoint.note and f"{name}: {model.checkpoint.note}"} - self._warned:
             self._warned.add(news)
@@ -80,7 +81,7 @@ class Gateway:
     async def embed(self, name: str | None, texts: Sequence[str], truncate: bool) -> Embeddings:
         async with self._task():
             name = name or await self._shelf.default_encoder()
-            encoder = await self._catalog.open_encoder(await self._catalog.resolve(name))
+            encoder = await self._models.open_encoder(await self._catalog.resolve(name))
             return Embeddings(name, *await self._models.encoders.embed(encoder, texts, truncate))
 
     async def models(self) -> list[Card]:
@@ -90,9 +91,23 @@ class Gateway:
         with as_failures():
             return await self._shelf.describe(name)
 
-    async def pull(self, name: str) -> None:
+    async def pull(self, name: str) -> AsyncGenerator[Pulled, None]:
+        with as_failures():
+            resolved = await self._catalog.resolve(name)
+        work, last = asyncio.create_task(self.fetch(name, for_cluster=False)), None
+        try:
+            while not (await asyncio.wait([work], timeout=_PROGRESS_EVERY_S))[0]:
+                if own := [one for one in self._models.holdings.transfers() if one.model == str(resolved)]:
+                    yield (last := Pulled(max(one.done_bytes for one in own), max(one.total_bytes for one in own)))
+            work.result()
+            if last:
+                yield Pulled(last.total_bytes, last.total_bytes)
+        finally:
+            work.cancel()
+
+    async def fetch(self, name: str, for_cluster: bool) -> Plan | None:
         async with self._task():
-            await self._models.open(await self._catalog.resolve(name))
+            return await self._models.pull(await self._catalog.resolve(name), for_cluster)
 
     async def load(self, name: str | None) -> None:
         async with self._task():
@@ -123,7 +138,7 @@ class Gateway:
 
     async def _open(self, request: Request) -> tuple[str, OpenModel]:
         name = request.model or await self._shelf.default_model()
-        return name, await open_in_cluster(self._catalog, self._directory, await self._catalog.resolve(name))
+        return name, await self._models.open_language_model(await self._catalog.resolve(name))
 
     @asynccontextmanager
     async def _task(self) -> AsyncIterator[None]:

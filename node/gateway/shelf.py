@@ -11,6 +11,7 @@ from api.errors import Failure, Kind
 from api.service import Card
 from download.folder import Folder
 from download.names import ModelName
+from download.partial import open_folder
 from download.places import Copy
 from inference.spec import Precision
 from node.cluster.survey import Survey
@@ -104,7 +105,7 @@ class Shelf:
 
 
 def _of_files(name: str, copy: Copy) -> Card:
-    files = sorted(Folder(copy.path).stamp())
+    files = sorted(open_folder(copy.path).stamp())
     return Card(
         name,
         digest=hashlib.sha256(repr(files).encode()).hexdigest(),

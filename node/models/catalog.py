@@ -5,8 +5,10 @@ is used only for what is not on disk.
 """
 
 import asyncio
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -14,11 +16,12 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from download.errors import BadNameError, NotFoundError
-from download.folder import Folder
 from download.ggufs import parts_of
 from download.library import ALIASES
 from download.names import PRECISIONS, ModelName
+from download.partial import open_folder
 from download.places import Copy
+from download.progress import Progress
 from inference.adapters.lora import Lora, declared_base, is_adapter
 from inference.checkpoints.checkpoint import Checkpoint
 from inference.errors import EncoderError, ModelError
@@ -26,9 +29,10 @@ from inference.spec import EncoderSpec
 from inference.text.tokenizer import Tokenizer
 from node.cluster.decision import Demand
 from node.models.demand import demand_for, describe_adapter, with_adapters
+from node.models.fetcher import Fetcher
 from node.models.files import FILE_ERRORS, Files
 from node.models.options import ModelOptions
-from node.threads import in_background
+from node.threads import stoppable
 
 
 @dataclass(frozen=True)
@@ -68,20 +72,22 @@ class OpenEncoder:
 
 
 class Catalog:
-    def __init__(self, options: ModelOptions, files: Files) -> None:
+    def __init__(self, options: ModelOptions, files: Files, fetcher: Fetcher | None = None) -> None:
         self._options, self._library, self._files = options, options.library, files
+        self._fetcher = fetcher if options.sources else None
+        self._fetching: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # by repo
 
     async def open(self, name: ModelName, *, fetch: bool = True, whole: bool = True, loras: bool = False) -> OpenModel:
         """Unless `whole`, shards may be missing. With `loras`, the demand includes every --lora that is for it."""
-        return await in_background(lambda: self._open(name, fetch and not self._options.offline, whole, loras))
+        return await stoppable(str(name), lambda progress: self._open(name, progress if fetch else None, whole, loras))
 
     async def open_encoder(self, name: ModelName, *, fetch: bool = True) -> OpenEncoder:
-        def look() -> OpenEncoder:
-            download = self._files.download_encoder if fetch and not self._options.offline else None
+        def look(progress: Progress) -> OpenEncoder:
+            download = partial(self._fetcher.open_encoder, progress=progress) if fetch and self._fetcher else None
             copy = self._locate(name, self._files.encoder, download)
             return OpenEncoder(copy, self._files.encoder(copy))
 
-        return await in_background(look)
+        return await stoppable(str(name), look)
 
     async def resolve(self, text: str) -> ModelName:
         """An --alias comes first, then a model on this machine, then an --alias with a wildcard."""
@@ -100,7 +106,7 @@ class Catalog:
         return ModelName.parse(text)
 
     async def on_disk(self) -> dict[str, Shelved | OpenEncoder]:
-        """By name, every model here whose weights are whole and can run."""
+        """By name, every model that can run, and is here whole or as this node's share."""
 
         def look() -> dict[str, Shelved | OpenEncoder]:
             found: dict[str, Shelved | OpenEncoder] = {}
@@ -108,6 +114,8 @@ class Catalog:
                 with suppress(*FILE_ERRORS):
                     try:
                         checkpoint = self._files.checkpoint(copy, True)
+                        if not self._files.held_parts(copy):
+                            continue
                         found[copy.name] = Shelved(
                             copy, checkpoint, demand_for(ModelName.parse(copy.name), checkpoint, copy)
                         )
@@ -117,18 +125,20 @@ class Catalog:
 
         return await asyncio.to_thread(look)
 
-    def _open(self, name: ModelName, fetch: bool, whole: bool, loras: bool) -> OpenModel:
+    def _open(self, name: ModelName, progress: Progress | None, whole: bool, loras: bool) -> OpenModel:
+        """Without `progress`, nothing is fetched."""
+
         def check(copy: Copy) -> None:
-            if is_adapter(Folder(copy.path)):
+            if is_adapter(open_folder(copy.path)):
                 self._files.lora(copy)
             else:
                 self._files.checkpoint(copy, whole)
                 self._files.tokenizer(copy)
 
         origin = self._options.loras.get(name.repo, name)
-        download = partial(self._files.download, to_answer=True) if fetch else None
+        download = partial(self._fetcher.open, progress=progress) if progress and self._fetcher else None
         copy = self._locate(origin, check, download)
-        if not is_adapter(Folder(copy.path)):
+        if not is_adapter(open_folder(copy.path)):
             if name.repo in self._options.loras:
                 raise ModelError(f"{copy.path} is a whole model, not an adapter. Give it with --model, not --lora.")
             return self._with_loras(self._model(name, copy, whole)) if loras else self._model(name, copy, whole)
@@ -156,12 +166,21 @@ class Catalog:
         demand = model.demand
         for name in self._options.loras:
             with suppress(*FILE_ERRORS):  # it is reported under its own name
-                adapted = self._open(ModelName(name), fetch=False, whole=False, loras=False)
+                adapted = self._open(ModelName(name), None, whole=False, loras=False)
                 if adapted.copy == model.copy:
                     demand = with_adapters(demand, adapted.demand.model.adapters)
         return replace(model, demand=demand)
 
     def _locate(
+        self, name: ModelName, check: Callable[[Copy], object], download: Callable[[ModelName], Copy] | None
+    ) -> Copy:
+        """Requests that arrive together share one download."""
+        with suppress(NotFoundError, BadNameError) if download else nullcontext():
+            return self._find(name, check, None)
+        with self._fetching[name.repo]:
+            return self._find(name, check, download)
+
+    def _find(
         self, name: ModelName, check: Callable[[Copy], object], download: Callable[[ModelName], Copy] | None
     ) -> Copy:
         """The first copy that passes the check. Only absence is cured by a download; damage is for the owner to see."""
@@ -182,11 +201,10 @@ class Catalog:
                 f"Use one of {tags}, or none."
             )
         repo = self._library.hub_repo(name)
-        if download and repo and all(isinstance(problem, NotFoundError) for problem in problems):
-            begun = next((copy for copy in copies if copy.commit), None)  # an interrupted download goes on
-            wanted = replace(name, repo=begun.repo, revision=begun.commit) if begun else replace(name, repo=repo)
+        if download and all(isinstance(problem, NotFoundError) for problem in problems):
             try:
-                return download(wanted)
+                check(copy := download(name))  # peers may have had only some of its shards
+                return copy
             except NotFoundError as error:
                 raise NotFoundError(
                     f"{problems[0] if problems else self._library.describe_miss(name)} {error}"
@@ -196,16 +214,16 @@ class Catalog:
     def _remedy(self, repo: str | None) -> str:
         if repo is None:
             return "Use a full Hub id (org/name), or name its folder with --model or --models-dir."
-        if self._options.offline:
+        if not self._options.sources:
             return "The node is offline: copy the model there, or name its folder with --models-dir."
-        return f"A node downloads {repo} when it is first asked for."
+        return f"`node pull {repo}` fetches it, as does a request from the node's owner or with its API key."
 
     def _base_of(self, adapter: Copy, given: bool) -> ModelName:
         """The --model that its config names; else what it names, if that can run; else, for a --lora, the --model.
 
         Never an alias: an adapter fits the instruct version of its base just as well, and would answer wrongly.
         """
-        declared = declared_base(Folder(adapter.path))
+        declared = declared_base(open_folder(adapter.path))
         last_part = PureWindowsPath(declared).name  # which knows both kinds of slash
         name = next((ModelName(text) for text in (declared, last_part) if ModelName.is_repo(text)), None)
         models = [model for model in self._options.preload if not self._is_adapter(model)]
@@ -226,5 +244,5 @@ class Catalog:
     def _is_adapter(self, name: ModelName) -> bool:
         with suppress(BadNameError):
             copies = self._library.find(name)
-            return name.repo in self._options.loras or any(is_adapter(Folder(copy.path)) for copy in copies)
+            return name.repo in self._options.loras or any(is_adapter(open_folder(copy.path)) for copy in copies)
         return False

@@ -1,6 +1,5 @@
-"""Reading a copy of a model once, and downloading one. All of it blocks, and is called in threads."""
+"""Reading a copy of a model once. All of it blocks, and is called in threads."""
 
-import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -9,23 +8,22 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from download.errors import DownloadError
+from download.errors import DownloadError, MissingFileError
 from download.folder import Folder
-from download.ggufs import parts_of
-from download.names import ModelName
+from download.partial import PartialFolder, open_folder
 from download.places import Copy
-from inference.adapters.lora import Lora, is_adapter, read_lora
+from inference.adapters.lora import Lora, read_lora
 from inference.checkpoints.checkpoint import Checkpoint
-from inference.checkpoints.encoder import MODULES, not_an_encoder, read_encoder
-from inference.checkpoints.reader import read_checkpoint, read_spec
+from inference.checkpoints.encoder import MODULES, read_encoder
+from inference.checkpoints.extents import held_parts
+from inference.checkpoints.reader import read_checkpoint
 from inference.errors import EncoderError, ModelError
 from inference.spec import EncoderSpec
 from inference.text.declared import find_template
 from inference.text.opening import has_tokenizer, open_tokenizer
+from inference.text.own_code import find_own_class
 from inference.text.tokenizer import Tokenizer
 from node.models.options import ModelOptions
-
-log = logging.getLogger("hearth")
 
 T = TypeVar("T")
 FILE_ERRORS = (DownloadError, ModelError)
@@ -38,7 +36,7 @@ def _remembered(read: Callable[..., T], count: int) -> Callable[..., T]:
     @lru_cache(count)
     def stamped(path: Path, stamp: object, **options: Any) -> T | ModelError:
         try:
-            return read(Folder(path), **options)
+            return read(open_folder(path), **options)
         except ModelError as error:
             if not Folder(path).gguf:
                 raise
@@ -46,7 +44,7 @@ def _remembered(read: Callable[..., T], count: int) -> Callable[..., T]:
 
     def recall(path: Path, **options: Any) -> T:
         with locks[path]:
-            found = stamped(path, Folder(path).stamp(), **options)
+            found = stamped(path, open_folder(path).stamp(), **options)
         if isinstance(found, ModelError):
             raise type(found)(*found.args)
         return found
@@ -55,7 +53,7 @@ def _remembered(read: Callable[..., T], count: int) -> Callable[..., T]:
 
 
 @contextmanager
-def _unless_encoder(folder: Folder, name: str) -> Iterator[None]:
+def unless_encoder(folder: Folder, name: str) -> Iterator[None]:
     try:
         yield
     except ModelError as error:
@@ -67,14 +65,13 @@ def _unless_encoder(folder: Folder, name: str) -> Iterator[None]:
 class Files:
     def __init__(self, options: ModelOptions) -> None:
         self._options = options
-        self._checkpoint, self._lora = _remembered(read_checkpoint, 64), _remembered(read_lora, 64)
+        self._checkpoint, self._lora = _remembered(_read_with_digests, 64), _remembered(_whole(read_lora), 64)
         self.check_fits = lru_cache(64)(Lora.check_fits)  # it may read two whole embeddings
-        self._encoder = _remembered(read_encoder, 16)
-        self._tokenizer = _remembered(open_tokenizer, 4)
-        self._downloading: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # by repo
+        self._encoder = _remembered(_whole(read_encoder), 16)
+        self._tokenizer = _remembered(_open_tokenizer, 4)
 
     def checkpoint(self, copy: Copy, whole: bool = False) -> Checkpoint:
-        with _unless_encoder(Folder(copy.path), copy.repo):
+        with unless_encoder(open_folder(copy.path), copy.repo):
             return self._checkpoint(copy.path, allow_missing_shards=not whole)
 
     def encoder(self, copy: Copy) -> EncoderSpec:
@@ -84,54 +81,59 @@ class Files:
         return self._lora(copy.path)
 
     def tokenizer(self, copy: Copy) -> Tokenizer:
-        return self._tokenizer(copy.path, **self._tokenizer_options(copy))
+        return self._tokenizer(copy.path, **self.tokenizer_options(copy))
 
     def adapted_tokenizer(self, adapter: Copy, base: Copy) -> Tokenizer:
         """An adapter often brings the template that it was trained with, with or without a tokenizer."""
-        folder, options = Folder(adapter.path), self._tokenizer_options(base)
+        folder, options = open_folder(adapter.path), self.tokenizer_options(base)
         if not (found := find_template(folder)):
             return self.tokenizer(base)
         if has_tokenizer(folder):
             return self.tokenizer(adapter)
         return self._tokenizer(base.path, **options, adapters_template=(f"the adapter's {found[0]}", found[1]))
 
-    def download(self, name: ModelName, to_answer: bool) -> Copy:
-        """Reading is fetching, so a model is refused for its config or its tokenizer before its weights arrive."""
-        with self._from_hub(name) as (folder, copy):
-            if not (adapter := is_adapter(folder)):
-                with _unless_encoder(folder, name.repo):
-                    read_spec(folder)
-            log.info("Downloading %s into %s", name.repo, self._options.library.caches[0])
-            options = self._tokenizer_options(copy)
-            options["trust_code"] &= to_answer  # a stage fetches the tokenizer, but only a gateway runs a model's code
-            try:
-                if not adapter or (find_template(folder) and has_tokenizer(folder)):
-                    open_tokenizer(folder, **options)
-            except ModelError:
-                if to_answer:
-                    raise
-            (read_lora if adapter else read_checkpoint)(folder)
-        return copy
+    def held_parts(self, copy: Copy) -> frozenset[int]:
+        return held_parts(self.checkpoint(copy), open_folder(copy.path))
 
-    def download_encoder(self, name: ModelName) -> Copy:
-        with self._from_hub(name) as (folder, copy):
-            if not folder.has(MODULES):
-                raise not_an_encoder(name.repo)
-            log.info("Downloading %s into %s", name.repo, self._options.library.caches[0])
-            read_encoder(folder)
-        return copy
-
-    @contextmanager
-    def _from_hub(self, name: ModelName) -> Iterator[tuple[Folder, Copy]]:
-        from download.hub import HubFolder  # slow to import, and an offline node never needs it
-
-        with self._downloading[name.repo]:
-            folder = HubFolder(name, self._options.library.caches[0])
-            variant = parts_of(folder.gguf)[1] if folder.gguf else ""
-            yield folder, Copy(name.repo, folder.path / (folder.gguf or ""), folder.commit, variant=variant)
-
-    def _tokenizer_options(self, copy: Copy) -> dict[str, Any]:
+    def trusts(self, copy: Copy) -> bool:
         """Trust goes with the folder that the owner's word leads to, not with the name in a request."""
         options = self._options
-        trusted = any(copy.path == own.path for name in options.trusted for own in options.library.find(name))
+        owns = (own for name in options.trusted for own in options.library.find(name))
+        is_stored = copy.commit and copy.path.is_relative_to(options.store)  # with its small files in the cache
+        return any(
+            copy.path == own.path or (is_stored and (own.repo, own.commit) == (copy.repo, copy.commit)) for own in owns
+        )
+
+    def tokenizer_options(self, copy: Copy) -> dict[str, Any]:
+        options, trusted = self._options, self.trusts(copy)
         return {"name": copy.repo, "template": options.template, "trust_code": trusted, "offline": options.offline}
+
+
+def runs_code_at_a_peers_word(folder: Folder) -> bool:
+    """No code comes from a peer, and neither may the settings that choose it or the files that it reads."""
+    return isinstance(folder, PartialFolder) and bool(folder.from_peers() and find_own_class(folder))
+
+
+def _open_tokenizer(folder: Folder, **options: Any) -> Tokenizer:
+    if options["trust_code"] and runs_code_at_a_peers_word(folder):
+        raise MissingFileError(f"The tokenizer of {options['name']} is code, which is never taken from a peer.")
+    return open_tokenizer(folder, **options)
+
+
+def _whole(read: Callable[[Folder], T]) -> Callable[[Folder], T]:
+    """For what is not run in parts."""
+
+    def checked(folder: Folder) -> T:
+        found = read(folder)
+        if isinstance(folder, PartialFolder) and (lacking := folder.in_pieces()):
+            raise MissingFileError(f"Only a part of {', '.join(lacking)} of {folder.edition.repo} has been fetched.")
+        return found
+
+    return checked
+
+
+def _read_with_digests(folder: Folder, allow_missing_shards: bool) -> Checkpoint:
+    """A download may have been cut off between its headers and its samples."""
+    checkpoint = read_checkpoint(folder, allow_missing_shards)
+    _ = checkpoint.digests
+    return checkpoint

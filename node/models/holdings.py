@@ -2,30 +2,44 @@
 
 import asyncio
 import time
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
 from api.errors import Failure, Kind
 from download.errors import DownloadError, NotFoundError
 from download.names import ModelName
+from download.partial import PartialFolder, open_folder
 from download.places import Copy
+from download.progress import Progress
 from inference.checkpoints.checkpoint import Checkpoint, fingerprint_of
+from inference.checkpoints.extents import extents
 from node.cluster.values import Adapter, Holding, Model
+from node.models.fetcher import Fetcher, agree, names_of
 from node.models.files import FILE_ERRORS, Files
 from node.models.options import ModelOptions
-from node.threads import in_background
+from node.models.sharing import Sharing
+from node.threads import in_background, stoppable
 
 _FETCH_AGAIN_AFTER_S = 120
 _DISK_S = 25
 
 
 class Holdings:
-    def __init__(self, options: ModelOptions, files: Files, fetch_for_peers: bool) -> None:
-        self._options, self._files = options, files
-        self._may_fetch = fetch_for_peers and not options.offline
-        self._failed_fetches: dict[str, tuple[float, str]] = {}  # by source: until when, and why
+    def __init__(
+        self, options: ModelOptions, files: Files, fetcher: Fetcher, sharing: Sharing, for_peers: bool
+    ) -> None:
+        """Without `for_peers`, it fetches only what this node's own users have asked for."""
+        self._options, self._files, self._fetcher, self._sharing = options, files, fetcher, sharing
+        self._for_peers, self._asked_for, self.transfers = for_peers, set[str](), fetcher.transfers
+        self._failed: dict[str, tuple[float, Failure]] = {}  # by fingerprint: until when it is not fetched, and why
+
+    def allow(self, model: Model) -> None:
+        """A user of this node has asked for it, which is also the time to try again."""
+        for item in _with_adapters(model):
+            self._asked_for.add(item.fingerprint)
+            self._failed.pop(item.fingerprint, None)
 
     async def inspect(self, model: Model) -> Holding:
         try:
@@ -37,71 +51,91 @@ class Holdings:
         """The model's folder, then each adapter's."""
 
         def find(item: Model | Adapter) -> Copy:
-            return self._find_model(item, layers)[0] if isinstance(item, Model) else self._find_adapter(item)
+            return self._find_model(item, parts)[0] if isinstance(item, Model) else self._find_adapter(item)
 
-        def find_or_fetch(item: Model | Adapter) -> Path:
+        def find_or_fetch(item: Model | Adapter, progress: Progress) -> Path:
             try:
-                return find(item).path
+                if not _has_unchecked_files(copy := find(item)) or not self._may_fetch(item):
+                    return copy.path
             except FILE_ERRORS:
-                if not self._can_fetch(item):
+                if not self._may_fetch(item):
                     raise
             try:
-                self._files.download(ModelName.parse(item.source), to_answer=False)
+                self._fetcher.obtain(item, parts if item is model else [0], progress)
                 return find(item).path
-            except DownloadError as error:  # the next plan will leave this node out
-                self._failed_fetches[item.source] = (time.monotonic() + _FETCH_AGAIN_AFTER_S, str(error))
+            except DownloadError as error:  # the next plan will give this node only what it has
+                if not progress.stop.is_set():
+                    kind = Kind.NOT_FOUND if isinstance(error, NotFoundError) else Kind.UNAVAILABLE
+                    self._failed[item.fingerprint] = (
+                        time.monotonic() + _FETCH_AGAIN_AFTER_S,
+                        Failure(kind, str(error)),
+                    )
                 raise Failure(Kind.PLAN_LOST, str(error)) from error
 
-        return await in_background(lambda: [find_or_fetch(model), *map(find_or_fetch, model.adapters)])
+        parts = [*layers, *[len(model.digests) - 1] * (0 in layers)]
+        return await stoppable(model.name, lambda progress: [find_or_fetch(i, progress) for i in _with_adapters(model)])
 
     def _inspect(self, model: Model) -> Holding:
         for adapter in model.adapters:
             try:
                 self._find_adapter(adapter)
             except FILE_ERRORS as error:
-                if not self._can_fetch(adapter):
-                    return Holding(note=self._why(adapter, error))
+                if not self._may_fetch(adapter):
+                    return Holding(note=str(self._failure(adapter) or error))
+        fetcher, failure, digests, edition = self._fetcher, self._failure(model), tuple[str, ...](), ""
         try:
-            _, checkpoint = self._find_model(model, range(0))
+            copy, held = self._find_model(model, ())
+            checkpoint, may_fetch = self._files.checkpoint(copy), self._may_fetch(model)
+            digests = tuple(digest * (part in held) for part, digest in enumerate(checkpoint.digests))
+            note = describe_share(checkpoint, held)
+            with suppress(*FILE_ERRORS):
+                edition = self._sharing.edition_of(copy).id if self._sharing.serves else ""
         except FILE_ERRORS as error:  # a damaged file is for its owner to replace
-            return Holding((), isinstance(error, NotFoundError) and self._can_fetch(model), self._why(model, error))
-        return Holding(checkpoint.digests, self._can_fetch(model), describe_share(checkpoint))
+            note, may_fetch = str(error), isinstance(error, NotFoundError) and self._may_fetch(model)
+        return Holding(
+            digests,
+            from_hub=may_fetch and fetcher.uses_hub and bool(model.source),
+            from_peers=may_fetch and fetcher.uses_peers,
+            edition=edition,
+            note=failure.message if failure else note,
+            failed=bool(failure and failure.kind is Kind.UNAVAILABLE),
+        )
 
-    def _can_fetch(self, item: Model | Adapter) -> bool:
-        failed_until, _ = self._failed_fetches.get(item.source, (0, ""))
-        return self._may_fetch and bool(item.source) and time.monotonic() >= failed_until
+    def _may_fetch(self, item: Model | Adapter) -> bool:
+        has_source = self._fetcher.uses_peers or (self._fetcher.uses_hub and bool(item.source))
+        return has_source and (self._for_peers or item.fingerprint in self._asked_for) and not self._failure(item)
 
-    def _why(self, item: Model | Adapter, error: Exception) -> str:
-        return self._failed_fetches.get(item.source, (0, str(error)))[1]
+    def _failure(self, item: Model | Adapter) -> Failure | None:
+        until, failure = self._failed.get(item.fingerprint, (0, None))
+        return failure if time.monotonic() < until else None
 
     def _copies(self, item: Model | Adapter) -> list[Copy]:
-        names = [item.name, item.source.partition("@")[0]] if item.source else [item.name]
-        wanted = (
-            replace(ModelName.parse(name), variant=None) for name in names
-        )  # the weights decide, not a file's name
-        return [copy for name in wanted for copy in self._options.library.find(name)]
+        return list(dict.fromkeys(copy for name in names_of(item) for copy in self._options.library.find(name)))
 
-    def _find_model(self, model: Model, layers: range) -> tuple[Copy, Checkpoint]:
-        """Of the copies that agree with the model and have these layers, the most complete."""
-        parts = [*layers, -1] if 0 in layers else layers
+    def _find_model(self, model: Model, parts: Collection[int]) -> tuple[Copy, frozenset[int]]:
+        """Of the copies that agree with the model and have these parts, the most complete; and its parts."""
         matches, problem = [], None
         for copy in self._copies(model):
             try:
-                checkpoint = self._files.checkpoint(copy)
+                checkpoint, held = self._files.checkpoint(copy), self._files.held_parts(copy)
             except FILE_ERRORS as error:
                 problem = problem or error
                 continue
-            same = fingerprint_of(checkpoint.spec, model.digests) == model.fingerprint and all(
-                own == theirs for own, theirs in zip(checkpoint.digests, model.digests, strict=False) if own and theirs
+            same = fingerprint_of(checkpoint.spec, model.digests) == model.fingerprint and agree(
+                checkpoint.digests, model.digests
             )
-            if same and all(checkpoint.digests[part] for part in parts):
-                matches.append((copy, checkpoint))
+            if same and held.issuperset(parts):
+                matches.append((copy, held))
             else:
-                what = describe_share(checkpoint) if same else "It has other weights. Copy the same files to each node."
+                what = (
+                    describe_share(checkpoint, held)
+                    if same
+                    else "It has other weights. Copy the same files to each node."
+                )
                 problem = problem or NotFoundError(f"{copy.path}: {what}")
         if not matches:
             raise problem or NotFoundError(self._options.library.describe_miss(ModelName.parse(model.name)))
-        return min(matches, key=lambda match: match[1].digests.count(""))
+        return max(matches, key=lambda match: len(match[1]))
 
     def _find_adapter(self, adapter: Adapter) -> Copy:
         given = [copy for origin in self._options.loras.values() for copy in self._options.library.find(origin)]
@@ -112,10 +146,23 @@ class Holdings:
         raise NotFoundError(f"The adapter {adapter.name} is not there. Copy it, and name it there with --lora.")
 
 
-def describe_share(checkpoint: Checkpoint) -> str:
+def describe_layers(checkpoint: Checkpoint, held: Collection[int]) -> str:
+    runs = (list(run) for has, run in groupby(range(checkpoint.spec.layers), held.__contains__) if has)
+    return ", ".join(f"{run[0]}-{run[-1]}" for run in runs) or "none"
+
+
+def describe_share(checkpoint: Checkpoint, held: Collection[int]) -> str:
     """Empty for a whole model."""
-    if all(checkpoint.digests):
+    if not (lacking := [part for part in range(len(checkpoint.parts)) if part not in held]):
         return ""
-    runs = (list(run) for held, run in groupby(enumerate(checkpoint.digests[:-1]), lambda part: bool(part[1])) if held)
-    layers = ", ".join(f"{run[0][0]}-{run[-1][0]}" for run in runs) or "none"
-    return f"It has the files for layers {layers}, and lacks {', '.join(checkpoint.missing_files)}."
+    files = [*checkpoint.missing_files, *(f"a part of {file}" for file in extents(checkpoint, lacking))]
+    return f"It has the files for layers {describe_layers(checkpoint, held)}, and lacks {', '.join(files)}."
+
+
+def _with_adapters(model: Model) -> list[Model | Adapter]:
+    return [model, *model.adapters]
+
+
+def _has_unchecked_files(copy: Copy) -> bool:
+    """A node was killed between a file's last byte and its sha256."""
+    return isinstance(folder := open_folder(copy.path), PartialFolder) and bool(folder.unjoined())

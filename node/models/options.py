@@ -14,6 +14,8 @@ from download.places import copies_in
 from inference.text.opening import read_override
 from node.settings import ModelSettings
 
+_SOURCES = ("disk", "peers", "hub")
+
 
 @dataclass(frozen=True)
 class ModelOptions:
@@ -22,7 +24,8 @@ class ModelOptions:
     loras: Mapping[str, ModelName]  # by the name that they are served under
     trusted: Sequence[ModelName]
     template: str | None
-    offline: bool
+    sources: tuple[str, ...]  # beyond this machine's disk, in order
+    store: Path
     draft: ModelName | None
     aliases: Mapping[str, ModelName]  # by name or pattern, in lower case
 
@@ -54,8 +57,29 @@ class ModelOptions:
             if not file.is_file():
                 raise Failure(Kind.NOT_FOUND, f"There is no file {file}. Check --chat-template.")
             template = read_override(Folder(file.parent), file.name)
-        offline = settings.offline or _hub_is_off()
-        return cls(Library(folders, roots), preload, loras, trusted, template, offline, draft, aliases)
+        sources, store = _sources(settings), _absolute(settings.layers_dir)
+        return cls(
+            Library(folders, roots, store=store), preload, loras, trusted, template, sources, store, draft, aliases
+        )
+
+    @property
+    def offline(self) -> bool:
+        return "hub" not in self.sources
+
+
+def _sources(settings: ModelSettings) -> tuple[str, ...]:
+    """What is on disk is always used first. HF_HUB_OFFLINE may be set for other programs, so a typed `peers` stands."""
+    given = (settings.sources or "").lower().replace(",", " ").split()
+    if not set(given) <= set(_SOURCES) or (settings.sources is not None and not given):
+        raise Failure(
+            Kind.INVALID,
+            f"--sources {settings.sources!r} is not a list of {', '.join(_SOURCES)}. Write it as disk,peers.",
+        )
+    if settings.offline:
+        return ()
+    if _hub_is_off():
+        return ("peers",) * ("peers" in given)
+    return tuple(source for source in dict.fromkeys(given or _SOURCES) if source != "disk")
 
 
 def _name_of(value: str, folders: dict[str, Path], spare_name: str | None = None) -> ModelName:

@@ -1,5 +1,6 @@
 """Opening a model whose shard files may be spread over the cluster, so that no node has them all."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from download.errors import NotFoundError
@@ -8,6 +9,7 @@ from inference.checkpoints.checkpoint import fingerprint_of
 from node.cluster.peer import Directory
 from node.cluster.survey import Survey, holdings_of
 from node.models.catalog import Catalog, OpenModel
+from node.models.files import FILE_ERRORS
 
 
 async def open_in_cluster(
@@ -24,10 +26,12 @@ async def open_in_cluster(
     model = opened.demand.model
     if all(model.digests):
         return opened
+    with suppress(*FILE_ERRORS):  # the cache has some of the shards, and the store the headers of all
+        return await catalog.open(name, fetch=False, loras=loras)
     holdings = await holdings_of(directory, directory.nodes(), model)
     known = [holding.digests for holding in holdings.values() if holding.digests]
     digests = tuple(next(filter(None, part), "") for part in zip(model.digests, *known, strict=True))
     if not all(digests):
-        return await catalog.open(name, fetch=fetch, loras=loras)  # which downloads the rest, or names what is missing
+        return await catalog.open(name, fetch=fetch, loras=loras)  # which fetches the rest, or names what is missing
     model = replace(model, digests=digests, fingerprint=fingerprint_of(opened.checkpoint.spec, digests))
     return replace(opened, demand=replace(opened.demand, model=model))

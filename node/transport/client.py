@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 
 import grpc
 
@@ -31,7 +32,13 @@ class RemotePeer:
     async def inspect(self, model: Model) -> Holding:
         with self._stub() as stub:
             answer = await stub.Inspect(codec.write_model(model), timeout=_DISK_S)
-            return Holding(tuple(answer.digests), answer.may_fetch, answer.note, answer.resting)
+            return Holding(tuple(answer.digests), *(getattr(answer, field.name) for field in fields(Holding)[1:]))
+
+    async def fetch(self, model: Model, layers: range) -> None:
+        with self._stub() as stub:
+            await stub.Fetch(
+                wire.Share(model=codec.write_model(model), first_layer=layers.start, end_layer=layers.stop)
+            )
 
     async def reserve(self, blueprint: Blueprint) -> None:
         with self._stub() as stub:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import fields
 
 from api.errors import Failure, Kind
+from download.progress import Transfer
 from inference.pools import Pool
 from inference.request import Finish, Grammar, Odds, Sampling, Token, TokenRequest
 from inference.spec import Precision, Traits
@@ -131,6 +132,7 @@ def write_status(status: Status) -> wire.Status:
         leaving=status.leaving,
         unwanted=status.unwanted,
         ceilings=status.ceilings,
+        transfers=[wire.Transfer(**vars(transfer)) for transfer in status.transfers],
     )
 
 
@@ -150,7 +152,12 @@ def read_status(message: wire.Status) -> Status:
     speed = Speed(dict(message.bytes_per_s), links)
     members, unwanted = frozenset(message.members), frozenset(message.unwanted)
     leases = tuple(Lease(lease.plan_id, lease.pool, lease.memory_bytes) for lease in message.leases)
-    return Status(leases, tuple(deployments), speed, members, message.leaving, unwanted, dict(message.ceilings))
+    transfers = tuple(
+        Transfer(t.model, t.source, t.done_bytes, t.total_bytes, t.bytes_per_s) for t in message.transfers
+    )
+    return Status(
+        leases, tuple(deployments), speed, members, message.leaving, unwanted, dict(message.ceilings), transfers
+    )
 
 
 def write_request(plan_id: str, request: TokenRequest) -> wire.TokenRequest:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from download.folder import Folder
+from download.partial import open_folder
 from inference.adapters.lora import read_lora
 from inference.backends.choice import make_backend
 from inference.backends.probe import free_bytes
@@ -59,14 +59,14 @@ class Engine:
             case LoadEncoder():
                 from inference.backends.encoder import Encoder  # which brings torch
 
-                spec = read_encoder(folder := Folder(order.folder))
+                spec = read_encoder(folder := open_folder(order.folder))
                 self._encoder = Encoder(folder, spec, read_dense(folder, spec), order.threads)
         return None
 
     def _load(self, order: Load) -> None:
         self.free_bytes = free_bytes(order.pool)
-        checkpoint = read_checkpoint(Folder(order.folder), allow_missing_shards=True)
-        adapters = [read_lora(Folder(path)) for path in order.adapters]
+        checkpoint = read_checkpoint(open_folder(order.folder), allow_missing_shards=True)
+        adapters = [read_lora(open_folder(path)) for path in order.adapters]
         backend = make_backend(order.precision, order.threads, order.cache_bytes, order.pool, order.dtype)
         self._shard = Shard(backend, checkpoint, order.layers, order.kv_tokens, order.slots, adapters)
         if order.draft:
@@ -74,7 +74,9 @@ class Engine:
             with self._dispensable():
                 dtype = agreed_dtype([order.pool], precision)
                 backend = make_backend(precision, order.threads, order.cache_bytes, order.pool, dtype)
-                self._draft = DraftModel(backend, read_checkpoint(Folder(folder)), context, checkpoint.spec.vocabulary)
+                self._draft = DraftModel(
+                    backend, read_checkpoint(open_folder(folder)), context, checkpoint.spec.vocabulary
+                )
 
     def _guess(self, order: Draft) -> tuple[tuple[int, ...], float]:
         with self._dispensable():

@@ -14,7 +14,7 @@ from inference.pools import Pool
 from inference.request import Draw, Lexicon, Token
 from inference.step import Step
 from node.cluster.shortages import OutOfMemory
-from node.cluster.values import Blueprint, Holding, Model
+from node.cluster.values import Blueprint, Model
 from node.lifeline import python_module
 from node.models.holdings import Holdings
 from node.worker.messages import LENGTH_BYTES, Draft, Failed, Load, LoadEncoder, Order, Sample, frame
@@ -114,9 +114,10 @@ class ProcessWorkshop:
     def __init__(self, holdings: Holdings, pools: Sequence[Pool], threads: int, cache_bytes: int) -> None:
         self._pools = {pool.id: pool for pool in pools}
         self._holdings, self._threads, self._cache_bytes = holdings, threads, cache_bytes
+        self.inspect, self.transfers = holdings.inspect, holdings.transfers
 
-    async def inspect(self, model: Model) -> Holding:
-        return await self._holdings.inspect(model)
+    async def fetch(self, model: Model, layers: range) -> None:
+        await self._holdings.obtain(model, layers)
 
     @asynccontextmanager
     async def worker(self, blueprint: Blueprint, share: Stage) -> AsyncIterator[WorkerProcess]:

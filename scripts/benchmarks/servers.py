@@ -71,15 +71,15 @@ class Server:
 @contextmanager
 def hearth(model: str, threads: int, *options: object, second: Link | None = None) -> Iterator[Server]:
     """One node, or with `second` two that share the model."""
-    link, port, peer_port, key = second or LOOPBACK, _free_port(), _free_port(), secrets.token_hex(8)
+    link, port, peer_port, key = second or LOOPBACK, free_port(), free_port(), secrets.token_hex(8)
     with ExitStack() as stack:
         state = stack.enter_context(tempfile.TemporaryDirectory())
         node = [sys.executable, "-m", "node.cli", "start", "--interface", link.interface, "--no-mdns", "--offline"]
         node += ["--state-dir", state, "--threads", str(threads), *(["--cluster-key", key] if second else [])]
         if second:  # a little smaller, so that the first is the driver
-            stack.enter_context(_running([*link.far, *node, "--no-api", "--peer-port", peer_port, "--memory", "2.9GB"]))
+            stack.enter_context(running([*link.far, *node, "--no-api", "--peer-port", peer_port, "--memory", "2.9GB"]))
             options += ("--peer", f"{link.far_host}:{peer_port}", "--spread", "--memory", "3GB")
-        process, wait = stack.enter_context(_running([*node, "--api-port", port, *options]))
+        process, wait = stack.enter_context(running([*node, "--api-port", port, *options]))
         server = Server(f"http://127.0.0.1:{port}", model, process)
         wait(lambda: len((server.get("/cluster") or {"nodes": []})["nodes"]) == (2 if second else 1))
         yield server
@@ -87,21 +87,21 @@ def hearth(model: str, threads: int, *options: object, second: Link | None = Non
 
 @contextmanager
 def llama(programs: Path, gguf: Path, threads: int, *options: object, second: Link | None = None) -> Iterator[Server]:
-    port, rpc_port = _free_port(), _free_port()
+    port, rpc_port = free_port(), free_port()
     with ExitStack() as stack:
         if second:
             rpc = [*second.far, programs / "ggml-rpc-server", "-t", threads, "-H", second.far_host, "-p", rpc_port]
-            stack.enter_context(_running(rpc))[1](lambda: _accepts(second.far_host, rpc_port))
+            stack.enter_context(running(rpc))[1](lambda: _accepts(second.far_host, rpc_port))
             options += ("--rpc", f"{second.far_host}:{rpc_port}")
         command = [programs / "llama-server", "-m", gguf, "-t", threads, "--host", "127.0.0.1", "--port", port]
-        process, wait = stack.enter_context(_running([*command, *options]))
+        process, wait = stack.enter_context(running([*command, *options]))
         server = Server(f"http://127.0.0.1:{port}", gguf.name, process)
         wait(lambda: server.get("/health"))
         yield server
 
 
 @contextmanager
-def _running(command: Sequence[object]) -> Iterator[tuple["subprocess.Popen[bytes]", Callable[..., None]]]:
+def running(command: Sequence[object]) -> Iterator[tuple["subprocess.Popen[bytes]", Callable[..., None]]]:
     """The process, and a function that waits for a condition while it lives."""
 
     def wait(condition: Callable[[], object]) -> None:
@@ -120,7 +120,7 @@ def _running(command: Sequence[object]) -> Iterator[tuple["subprocess.Popen[byte
             process.wait()
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
 

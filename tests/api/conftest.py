@@ -13,7 +13,7 @@ from aiohttp import web
 from api.app import make_app, serving
 from api.errors import Failure, Kind
 from api.guard import Guard
-from api.service import Card, Embeddings, Finished, Started
+from api.service import Card, Embeddings, Finished, Pulled, Started
 from inference.request import Finish
 from inference.text.speech.parts import Text
 
@@ -53,9 +53,12 @@ class Scripted:
         return Card(name)
 
     async def pull(self, name):
+        yield Pulled(1, 2)
+
+    async def load(self, name):
         pass
 
-    load = unload = pull
+    unload = load
 
     async def cluster(self):
         return {}

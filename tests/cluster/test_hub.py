@@ -6,7 +6,7 @@ import shutil
 import openai
 import pytest
 
-from tests.support.hub import COMMIT, using
+from tests.support.hub import using
 from tests.support.models import TEMPLATE
 from tests.support.nodes import wait_until_formed
 
@@ -32,7 +32,7 @@ def test_each_node_downloads_once_and_then_asks_nothing(lab, hub):
         return text
 
     first = answer()
-    assert hub.asked.count(f"GET /org/tiny/resolve/{COMMIT}/model.safetensors") == 2
+    assert hub.sent_bytes < 1.1 * sum(file.stat().st_size for file in hub.repos["org/tiny"].iterdir())
     hub.asked.clear()
     # Nor does peer traffic go to a proxy.
     proxies = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), hub.url) | {"no_proxy": ""}
@@ -51,18 +51,20 @@ def test_an_open_node_downloads_nothing_at_a_peers_word(lab, hub):
     wait_until_formed([attic, start(lab, hub, "desk", "--open", "--peer", attic.peer_address, keyed=False)])
     attic.ask("org/tiny:q8")
     assert set(attic.layers("org/tiny:q8")) == {"attic"} and not (lab.folder / "cache-desk").exists()
+    assert not (lab.folder / "desk/layers").exists()
 
 
 def test_a_node_that_has_the_model_is_preferred_to_a_larger_one_that_would_download_it(lab, hub):
     attic = start(lab, hub, "attic", "--memory", "1GB")
     wait_until_formed([attic, start(lab, hub, "desk", "--memory", "2GB", "--peer", attic.peer_address)])
+    attic.command("pull", "org/tiny")
     attic.ask("org/tiny:q8")
     assert set(attic.layers("org/tiny:q8")) == {"attic"}
 
 
 def test_a_node_that_cannot_download_is_planned_around(lab, hub):
     attic, cut_off = start(lab, hub, "attic", "--spread"), {"HF_ENDPOINT": f"{hub.url}/elsewhere"}
-    wait_until_formed([attic, start(lab, hub, "desk", "--peer", attic.peer_address, env=cut_off)])
+    wait_until_formed([attic, start(lab, hub, "desk", "--peer", attic.peer_address, "--sources", "hub", env=cut_off)])
     assert attic.ask("org/tiny:q8").usage.completion_tokens == 12 and set(attic.layers("org/tiny:q8")) == {"attic"}
 
 

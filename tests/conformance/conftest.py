@@ -15,7 +15,12 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def rig(request, caplog, monkeypatch):
     """A kernel that gave way to the plain path has not been tested, so that fails the test."""
-    RIGS[request.param].pool()
+    try:
+        RIGS[request.param].pool()
+    except pytest.skip.Exception as absence:
+        if request.config.getoption("--rig"):
+            pytest.fail(f"--rig asks for a back end that is absent: {absence}")
+        raise
     monkeypatch.setattr(logging.getLogger("hearth"), "propagate", True)
     yield RIGS[request.param]
     assert not [record.getMessage() for record in caplog.get_records("call") if record.name == "hearth"]

@@ -60,6 +60,16 @@ def test_a_precision_holds_the_same_weights_as_on_the_cpu(rig, precision):
     assert_close(backend, backend.embed([44, 0], backend.load_vocabulary(matrix)), matrix.values[[44, 0]], precision)
 
 
+@pytest.mark.parametrize("precision", ["q4", "q8"])
+def test_quantised_products_have_the_range_of_bfloat16_where_the_device_has_it(rig, precision):
+    backend, matrix, x = rig.backend(precision), InMemory(normal(32, 64)), normal(3, 64) * 1e6
+    if rig.pool().bf16:
+        got = backend.numpy(backend.linear(backend.array(x), backend.load_linear([matrix], [])))
+        assert row_errors(got, x @ matrix.values.T).max() < 0.15
+    else:
+        pytest.skip("this device has no bfloat16")
+
+
 def test_an_fp8_weight_that_is_no_number_shows(rig):
     backend, matrix = rig.backend("stored"), Coded(FP8, 8, np.zeros(64, np.int32))
     matrix._fields["values"][5, 9] = 0xFF

@@ -99,12 +99,28 @@ def test_attention_over_pages_or_rings(backend, precision, heads, kv_heads, dim,
     run((0, 1, 60), (1, 0, 40), (2, 0, 7))
     run((0, 60, 61), (1, 40, 41), (2, 7, 8))
     run((1, 41, 42), (2, 8, 9), (0, 61, 180))
-    run((0, 180, 290))
+    run((0, 180, 245), (1, 42, 75))  # each ends in a block of one row
+    run((0, 245, 290))
     if slots:
         backend.copy_slot(cache, 1, 3)
         run((0, 290, 299))
         slot_of[0] = 3
-    run((0, 290, 291), (2, 9, 10), (1, 42, 47))
+    run((0, 290, 291), (2, 9, 10), (1, 75, 80))
+
+
+def test_attention_over_a_long_context(backend, precision):
+    spec, pages = Attention(4, 1, 64, ROPE, 0.125), tuple(range(140))[::-1]
+    cache, (k, v), q = backend.kv_cache(spec, len(pages)), normal(2, 4480, 64), normal(3, 256)
+    for start in range(0, 4480, 128):
+        batch = backend.batch([segment(start, 128, pages)], [])
+        backend.write(*(backend.array(x[start : start + 128]) for x in (k, v)), cache, batch)
+    weights = np.exp(q.reshape(3, 4, 64) @ k.T.astype(np.float64) / 8) * np.tri(3, 4480, 4477)[:, None]
+    expected = (weights @ v / weights.sum(2, keepdims=True)).reshape(3, -1)
+    for rows in (1, 3):
+        batch = backend.batch([segment(4480 - rows, rows, pages)], [])
+        assert_close(
+            backend, backend.attend(backend.array(q[-rows:]), cache, spec, None, batch), expected[-rows:], precision
+        )
 
 
 @pytest.mark.parametrize("tiled", [False, True])

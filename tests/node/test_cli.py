@@ -62,6 +62,7 @@ def test_light_commands_import_nothing_heavy_and_the_daemon_no_framework():
         (["start", "--interface", "lo", "--memory", "lots"], "8GB"),
         (["start", "--interface", "lo", "--model", "/no/such/folder"], "no folder"),
         (["start", "--interface", "lo", "--model", "org/m:q3"], ":q4"),
+        (["start", "--interface", "lo", "--sources", "disk,friends"], "disk,peers"),
         (["start", "--interface", "lo", "--peer", "a:b"], "HOST:PORT"),
         (["start", "--interface", "lo", "--backend", "tpu"], "cuda, mps or mlx"),
         (["start", "--interface", "lo", "--api-port", "TAKEN"], "--api-port"),

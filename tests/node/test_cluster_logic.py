@@ -65,6 +65,9 @@ class Home:
             return host
         raise Failure(Kind.PLAN_LOST, f"{name} is gone")
 
+    def transfers(self):
+        return ()
+
     async def inspect(self, model):
         await asyncio.sleep(0.01)
         return Holding(DIGESTS)
@@ -284,6 +287,24 @@ async def test_a_gpu_that_runs_out_of_memory_gets_less_for_a_while(home, monkeyp
     )
     await gateway.tend(demand("m"))
     assert await pools_of(home, "m") == [("gpu", 4)]
+
+
+async def test_memory_that_runs_out_in_the_head_though_it_seems_free_is_given_up_in_time(home, monkeypatch):
+    async def sample(step, draws):
+        if (await pools_of(home, "m"))[0] > ("gpu", 1):
+            raise OutOfMemory("It ran out of memory.", 5000)
+        return [[Token(len(draw.tokens))] for draw in draws]
+
+    home.add("a", 20_000, gpu=5000)
+    home.rates = {"gpu": 1e5, "cpu": 1e3}
+    monkeypatch.setattr(home, "sample", sample)
+    assert await ask(home.gateway(), "m") == [1, 2, 3] and await pools_of(home, "m") == [("gpu", 1), ("cpu", 3)]
+
+
+async def test_a_context_that_pushes_layers_off_the_gpu_is_pointed_out(home):
+    home.add("a", 200_000, gpu=40_000)
+    home.rates, long = {"gpu": 1e5, "cpu": 1e3}, replace(demand("m").costs, max_context=32_768)
+    assert "--context 8192 would be" in (await home.gateway().place(replace(demand("m"), costs=long))).plan.reason
 
 
 async def test_a_model_that_fits_no_more_is_refused_with_the_pool_that_ran_out(home):

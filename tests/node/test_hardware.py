@@ -24,11 +24,15 @@ BOX = {"cuda": Report(CARDS)}
 MAC = {name: Report([Found(Pool(name, name, 48 * GB, True, "M"), 48 * GB, True, 2e11)]) for name in ("mlx", "mps")}
 
 
+def integrated(backend):
+    return Found(Pool("cuda:2", backend, 64 * GB, True), 9 * GB, True, 1e11)
+
+
 async def offer(machine, backend="auto", memory=None):
     async def look(name):
         return machine.get(name, Report([], [f"no {name}"]))
 
-    return await hardware.make_offer(backend, memory, RAM, look, lambda: list(machine))
+    return await hardware.make_offer(backend, memory, RAM, look, lambda: next(iter(machine), None))
 
 
 @pytest.mark.parametrize(
@@ -45,6 +49,10 @@ async def offer(machine, backend="auto", memory=None):
         (BOX, "rocm", "99GB", {"cuda:1": 18, "cuda:0": 9}),
         (BOX, "cpu, cuda:0", None, {"cuda:0": 9, "cpu": 40}),
         (BOX, "cpu", "8GB", {"cpu": 8}),
+        (BOX, "auto", "700MB", {"cpu": 0.7}),
+        ({"cuda": Report([integrated("cuda")])}, "auto", None, {"cuda:2": 40}),
+        ({"cuda": Report([integrated("rocm")])}, "auto", None, {"cpu": 40}),
+        ({"cuda": Report([integrated("rocm"), CARDS[0]])}, "auto", None, {"cuda:0": 9, "cpu": 40}),
         (MAC, "auto", None, {"mlx": 48}),
         (MAC, "auto", "8GB", {"mlx": 8}),
         (MAC, "auto", "90%", {"mlx": 48}),
@@ -63,7 +71,7 @@ async def test_auto_says_what_it_picked_and_why():
     unusable = await offer({"cuda": Report([], ["torch was built without CUDA"])})
     assert "but torch was built without CUDA" in unusable.describe() and "pip install" in unusable.remedy
     second = await offer({"mlx": Report([], ["No module named 'mlx'"]), "mps": MAC["mps"]})
-    assert second.pools[0].id == "mps" and "No module" in second.why and "pip install" in second.remedy
+    assert second.pools[0].id == "cpu" and "No module" in second.why and "pip install" in second.remedy
 
 
 @pytest.mark.parametrize(
@@ -87,11 +95,11 @@ def test_a_real_start_without_a_gpu_gives_the_install_command(tmp_path):
     assert result.returncode == 1 and f"torch {torch.__version__}" in result.stderr and "pip install" in result.stderr
 
 
-@pytest.mark.parametrize(("system", "cpu", "expected"), [("darwin", "arm64", ["mlx", "mps"]), ("darwin", "x86_64", [])])
+@pytest.mark.parametrize(("system", "cpu", "expected"), [("darwin", "arm64", "mlx"), ("darwin", "x86_64", None)])
 def test_mlx_is_the_default_on_apple_silicon(monkeypatch, system, cpu, expected):
     monkeypatch.setattr(sys, "platform", system)
     monkeypatch.setattr(hardware.platform, "machine", lambda: cpu)
-    assert hardware.likely_backends() == expected
+    assert hardware.likely_backend() == expected
 
 
 async def test_a_probe_that_crashes_is_an_answer_too():

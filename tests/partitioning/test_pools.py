@@ -67,7 +67,7 @@ def test_the_fastest_are_filled_first(devices, layer_gb, expected):
 
 def test_a_spread_takes_every_node_but_not_its_slow_memory_unless_that_is_needed():
     assert dict(layout(SMALL_GPU + MAC, 0.1, spread=True)).keys() == {"a (cuda:0)", "b (mlx)"}
-    assert dict(layout(SMALL_GPU + MAC, 2, spread=True)).keys() == {"a (cuda:0)", "a", "b (mlx)"}
+    assert layout(SMALL_GPU + MAC, 2, spread=True) == [("a (cuda:0)", 3), ("b (mlx)", 18), ("a", 19)]
 
 
 def test_pools_of_one_node_count_as_one_node():

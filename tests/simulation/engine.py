@@ -48,6 +48,9 @@ class Workshop:
     def __init__(self, rng):
         self._rng, self.workers, self.short_of_memory = rng, [], False
 
+    def transfers(self):
+        return ()
+
     async def inspect(self, model):
         return Holding(DIGESTS)
 

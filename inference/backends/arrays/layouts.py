@@ -63,7 +63,8 @@ class Mode:
 class Affine:
     """MLX's: code × scale + bias, or its own small floats. No code changes its value on the way.
 
-    - Two levels of scales are multiplied out, and rounded to the type of the outer one.
+    - MLX computes in the type of the scales. Where it needs biases that are not stored, or two levels of scales are
+      multiplied out, that is bfloat16: it rounds no more than the activations do, and cannot overflow.
     - Codes that go through a table are held as the bytes that they stand for.
     - MLX has no groups of 16. There the first and the second half of each GROUP have a product each, on the same codes.
     - FP8 is multiplied a tile at a time with no scale, and each tile's result gets its scale afterwards.
@@ -80,6 +81,10 @@ class Affine:
         return Mode("affine", bits, GROUP if kind.sub else form.tile_inputs)
 
     @staticmethod
+    def scale(kind: Kind) -> str:
+        return kind.scale if kind.scale == "f32" or (kind.offsets and not kind.sub) else "bf16"
+
+    @staticmethod
     def passes(kind: Kind) -> range:
         return range(GROUP // (kind.sub or GROUP))
 
@@ -89,7 +94,7 @@ class Affine:
         if mode.mode != "affine":
             return words | {"scales0": (groups, "u8")} | ({"factors": (form.tiles, "f32")} if form.kind == FP8 else {})
         names = (f"{name}{turn}" for turn in self.passes(form.kind) for name in ("scales", "biases"))
-        return words | dict.fromkeys(names, (groups, form.kind.scale))
+        return words | dict.fromkeys(names, (groups, self.scale(form.kind)))
 
     def encode(self, form: Form, codes: Codes) -> Mapping[str, NDArray[Any]]:
         kind, mode, codes = form.kind, self.mode(form), _with_broken_scales(form, codes)
@@ -105,12 +110,12 @@ class Affine:
         def each(field: NDArray[np.float32], sub: NDArray[np.int8] | None) -> NDArray[np.float32]:
             return field if sub is None else field.repeat(sub.shape[1] // form.tiles, 1) * sub
 
-        scales = narrowed(each(codes.scales, codes.sub_scales), kind.scale)
-        biases = widened(scales, kind.scale) * -np.float32(kind.centre if codes.zeros is None else codes.zeros)
+        scales = narrowed(each(codes.scales, codes.sub_scales), element := self.scale(kind))
+        biases = widened(scales, element) * -np.float32(kind.centre if codes.zeros is None else codes.zeros)
         if codes.offsets is not None:
             biases += each(codes.offsets, codes.sub_offsets)
         passes, values = self.passes(kind), np.array(kind.table, np.uint8)[codes.values] if kind.table else codes.values
-        both = {"scales": scales, "biases": narrowed(biases, kind.scale)}
+        both = {"scales": scales, "biases": narrowed(biases, element)}
         return {"codes": pack_bits(values, mode.bits)} | {
             f"{name}{turn}": field[:, turn :: len(passes)] for name, field in both.items() for turn in passes
         }

@@ -18,6 +18,8 @@ log = logging.getLogger("hearth")
 
 Kernel = TypeVar("Kernel")
 _ROWS = (1, 5, 40)  # kernels have a path for one row, for a few, and for many
+# Sequences, rows and keys. A last block of one row, and a long context, have paths of their own too.
+_ATTENTIONS = ((1, 1, 64), (3, 1, 64), (1, 5, 64), (1, 65, 96), (1, 1, 4128))
 _ACTIVATIONS = (Activation("silu"), Activation("gelu"), Activation("sigmoid"), Activation("clamped", 1.7, 2.0))
 _ROUNDING = {"f32": 0.002, "f16": 0.05, "bf16": 0.05}  # a row's error, as a share of its length, that is put down to it
 
@@ -62,16 +64,22 @@ class Trials:
     def _try_attention(self, spec: Attention, dtype: str) -> Kernels:
         fast, plain, library, cases = self._fast, self._plain, self._library, []
         sinks = self._normal(spec.heads, dtype=dtype) if spec.sinks else None
-        for count, rows in ((1, 1), (3, 1), (1, 5), (1, 40)):
+        for count, rows, keys in _ATTENTIONS:
             q = self._normal(count, rows, spec.heads, spec.head_dim, dtype=dtype)
-            k, v = (self._normal(count, 64, spec.kv_heads, spec.head_dim, dtype=dtype) for _ in range(2))
-            mask = np.where(self._rng.random((count, 1, rows, 64)) < 0.7, np.float32(0), np.float32(-np.inf))
+            k, v = (self._normal(count, keys, spec.kv_heads, spec.head_dim, dtype=dtype) for _ in range(2))
+            mask = np.where(self._rng.random((count, 1, rows, keys)) < 0.7, np.float32(0), np.float32(-np.inf))
             cases.append((q, k, v, library.cast(library.upload(mask), dtype), sinks, spec.head_dim**-0.5))
         segments = [Segment(0, 5, (0,) * 3, (), 0), Segment(0, 900, (0,), (), 0, stretched=True)]
         x = self._normal(4, spec.heads, spec.head_dim)
         return replace(
             plain,
-            rotation=self._better("RoPE", fast.rotation, plain.rotation, lambda f: [f(spec, segments)(x)], self._dtype),
+            rotation=self._better(
+                "RoPE",
+                fast.rotation,
+                plain.rotation,
+                lambda f: [f(spec, segments)(x), f(spec, segments[1:])(x[3:])],
+                self._dtype,
+            ),
             attention=self._better(
                 "attention", fast.attention, plain.attention, lambda f: [f(*c) for c in cases], dtype
             ),

@@ -127,16 +127,16 @@ def _spread(kind: Kind, field: Tensor, sub: Tensor | None) -> Tensor:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Tensor | None, scale: float) -> Tensor:
-    """torch's fused kernels do not take a mask together with shared keys, so the sharing is put in the shapes."""
+    """torch's fused kernels do not take a mask together with shared keys, so the heads that share keys become rows.
+
+    Expanding the keys instead is wrong on CUDA: a head stride of 0 makes a last block of one row read mask row 0.
+    """
     (count, rows, heads, dim), kv_heads = q.shape, k.shape[2]
+    mask = mask.repeat(1, 1, heads // kv_heads, 1) if rows > 1 else mask
     if sinks is not None:  # as one more key, of zeros, whose score is all in the mask
         k, v = (functional.pad(part, (0, 0, 0, 0, 0, 1)) for part in (k, v))
-        mask = torch.cat([mask.expand(-1, heads, -1, -1), sinks[:, None, None].expand(count, -1, rows, 1)], 3)
-        mask = mask.view(count, kv_heads, -1, mask.shape[3]) if rows == 1 else mask.view(kv_heads, -1, *mask.shape[2:])
-    if rows == 1:  # the heads that share keys are rows
-        q, k, v = q.reshape(count, kv_heads, -1, dim), k.transpose(1, 2), v.transpose(1, 2)
-    else:  # each head of keys is a sequence
-        q = q[0].transpose(0, 1).reshape(kv_heads, -1, rows, dim)
-        k, v = (part.permute(2, 0, 1, 3).expand(-1, q.shape[1], -1, -1) for part in (k, v))
+        scores = sinks.view(1, kv_heads, -1, 1).repeat_interleave(rows, 2).expand(count, -1, -1, -1)
+        mask = torch.cat([mask.expand(*scores.shape[:3], -1), scores], 3)
+    q, k, v = q.transpose(1, 2).reshape(count, kv_heads, -1, dim), k.transpose(1, 2), v.transpose(1, 2)
     attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
     return attended.reshape(count, heads, rows, dim).transpose(1, 2)

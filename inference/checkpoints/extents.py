@@ -1,0 +1,52 @@
+"""Which bytes of which files a model's parts are."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from download.folder import Folder
+from download.ranges import merged, without
+from inference.checkpoints.checkpoint import Checkpoint, sampled
+from inference.checkpoints.tensor import StoredTensor
+
+
+def extents(checkpoint: Checkpoint, parts: Iterable[int]) -> dict[str, list[range]]:
+    by_part = _by_part(checkpoint)
+    return _by_file((file, one) for part in parts for file, ranges in by_part[part].items() for one in ranges)
+
+
+def sample_extents(checkpoint: Checkpoint) -> dict[str, list[range]]:
+    """What its digests read."""
+    weights = (part[name] for part in checkpoint.parts for name in sampled(part))
+    return _by_file((tensor.file, tensor.sample_extent) for weight in weights for tensor in _stored_in(weight))
+
+
+def held_parts(checkpoint: Checkpoint, folder: Folder) -> frozenset[int]:
+    by_part = _by_part(checkpoint)
+    held = {file: folder.held(file) for file in {file for part in by_part for file in part}}
+    return frozenset(
+        index
+        for index, part in enumerate(by_part)
+        if part and not any(without(ranges, held[file]) for file, ranges in part.items())
+    )
+
+
+@lru_cache(maxsize=64)
+def _by_part(checkpoint: Checkpoint) -> list[dict[str, list[range]]]:
+    return [
+        _by_file((tensor.file, tensor.extent) for weight in part.values() for tensor in _stored_in(weight))
+        for part in checkpoint.parts
+    ]
+
+
+def _stored_in(weight: object) -> Iterator[StoredTensor]:
+    """A quantised matrix has its pieces as fields."""
+    pieces = [weight] if isinstance(weight, StoredTensor) else list(vars(weight).values())
+    return (piece for piece in pieces if isinstance(piece, StoredTensor))
+
+
+def _by_file(ranges: Iterable[tuple[str, range]]) -> dict[str, list[range]]:
+    by_file = defaultdict(list)
+    for file, one in ranges:
+        by_file[file].append(one)
+    return {file: merged(own) for file, own in by_file.items()}

@@ -1,0 +1,77 @@
+"""`node check`. It reads configs and headers, loads no weights and downloads nothing."""
+
+import json
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from api.errors import Failure
+from node.cli import options
+from node.cli.client import Client, Json
+from node.cli.places import devices_of, places_of
+from node.terminal import say
+from partitioning.plan import Device
+from partitioning.units import format_bytes
+
+
+def check(
+    name: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id, an alias, a folder or a --lora's name.")],
+    as_json: options.JsonOption = False,
+    model: options.ModelOption = None,
+    models_dir: options.ModelsDirOption = None,
+    lora: options.LoraOption = None,
+    alias: options.AliasOption = None,
+    chat_template: options.ChatTemplateOption = None,
+    trust_remote_code: options.TrustOption = None,
+    offline: options.OfflineOption = False,
+    context: options.ContextOption = None,
+    memory: options.MemoryOption = None,
+    sources: options.SourcesOption = None,
+    layers_dir: options.LayersDirOption = None,
+    state_dir: options.StateDirOption = options.DEFAULT_STATE_DIR,
+) -> None:
+    """Say whether a model would run, and if not, why.
+
+    It must fit --memory if that is given, else the running cluster.
+
+    Example: node check llama-3.1-70b:q4 --context 8192
+    """
+    from node.models.examination import examine
+    from node.resources import offered_bytes, probe_memory
+
+    client = Client.find(state_dir)
+    offers = [Device("", "this machine", offered_bytes(memory, probe_memory()))] if memory else devices_of(client)
+    settings = replace(
+        places_of(client, state_dir, models_dir, layers_dir),
+        models=model or (),
+        loras=lora or (),
+        trusted=trust_remote_code or (),
+        chat_template=chat_template,
+        offline=offline,
+        aliases=alias or (),
+        sources=sources,
+    )
+    report: Json = {"model": name, "ok": False}
+    try:
+        with options.as_failures():
+            examine(name, settings, context, offers, report)
+    except Failure as failure:
+        report["error"] = failure.message
+        raise
+    else:
+        report["ok"] = True
+    finally:
+        say(json.dumps(report, indent=2) if as_json else _in_words(report))
+
+
+def _in_words(report: Json) -> str:
+    rows = {
+        key: report[key] for key in ("model", "path", "format", "adapter", "tokenizer", "template") if report.get(key)
+    }
+    if "memory_bytes" in report:
+        rows["memory"] = f"{format_bytes(report['memory_bytes'])} at a context of {report['context']} tokens"
+    lines = [f"{key.capitalize() + ':':<11}{value}" for key, value in rows.items()]
+    return "\n".join(
+        [*lines, *(f"Warning:   {text}" for text in report.get("warnings", ())), *["It can run."] * report["ok"]]
+    )

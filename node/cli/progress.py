@@ -1,0 +1,57 @@
+"""Showing a cluster's downloads while a command waits for them."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from api.errors import Failure
+from node.cli.client import Client
+from node.terminal import Milestones, download_line, plain
+
+_LOOK_EVERY_S = 0.5
+
+
+@contextmanager
+def showing_downloads(client: Client) -> Iterator[None]:
+    """On standard error."""
+
+    def watch() -> None:
+        with suppress(Failure, OSError):  # the command itself says so
+            (_draw if sys.stderr.isatty() else _log)(client, over)
+
+    over = threading.Event()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join(1)
+
+
+def _log(client: Client, over: threading.Event) -> None:
+    milestones = Milestones()
+    while not over.wait(_LOOK_EVERY_S):
+        for line in milestones.lines(client.call("/cluster")["downloads"]):
+            print(plain(line), file=sys.stderr, flush=True)
+
+
+def _draw(client: Client, over: threading.Event) -> None:
+    from rich.console import Console, Group, RenderableType
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.text import Text
+
+    live = Live(
+        console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+    )
+    try:
+        while not over.wait(_LOOK_EVERY_S):
+            rows: list[RenderableType] = []
+            for one in client.call("/cluster")["downloads"]:
+                rows += [Text(plain(download_line(one))), ProgressBar(one["total_bytes"], one["done_bytes"]), Text()]
+            if rows and not over.is_set():
+                live.start()
+            live.update(Group(*rows), refresh=True)
+    finally:
+        live.stop()

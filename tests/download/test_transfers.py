@@ -1,0 +1,300 @@
+"""The store and its sources, in this process, against a stand-in Hub."""
+
+import hashlib
+import json
+import os
+import resource
+import shutil
+import signal
+import sys
+from collections import namedtuple
+from itertools import count
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from download import ranges, transfer
+from download.editions import Edition, may_pass
+from download.errors import DamagedFileError, DiskError, MissingFileError, PassingError, TransferError
+from download.fetching import FetchingFolder, Supply
+from download.hub import HubSource
+from download.library import Library
+from download.names import ModelName
+from download.partial import open_folder, prepare
+from download.progress import Progress
+from download.sources import Listed
+from tests.support.hub import COMMIT, stand_in_hub
+
+FILE, DATA = "model.safetensors", np.random.default_rng(0).bytes(3_000_000)
+ALL = {FILE: [range(len(DATA))]}
+
+
+class Hasty(Progress):
+    def __init__(self):
+        super().__init__()
+        self.waits = []
+
+    def pause(self, seconds=0):
+        self.waits += [seconds] * bool(seconds)
+        super().pause()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    (repo := tmp_path / "repo").mkdir()
+    (repo / FILE).write_bytes(DATA)
+    (repo / "config.json").write_text("{}")
+    with stand_in_hub() as hub:
+        hub.repos["org/m"] = repo
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(
+            huggingface_hub.constants,
+            "HUGGINGFACE_CO_URL_TEMPLATE",
+            hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        )
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "secret")
+        monkeypatch.setattr(transfer, "_PIECE_BYTES", 400_000)
+        yield hub
+
+
+@pytest.fixture
+def opened(hub, tmp_path):
+    def open_it(*peers, progress=None, with_hub=True):
+        progress = progress or Hasty()
+        source = HubSource.of(ModelName("org/m"), tmp_path / "cache", progress)
+        supply = Supply([*peers, *[source] * with_hub], source if with_hub else None)
+        folder = FetchingFolder(prepare(tmp_path / "store", source.edition, "main"), supply, progress)
+        assert folder.has(FILE)
+        return folder
+
+    return open_it
+
+
+class Peer:
+    name, tries = "desk", 2
+
+    def __init__(self, held, data=DATA, sha256="", lost_after=None):
+        self.listed, self.data, self.sent, self.lost_after = Listed(len(DATA), held, sha256), data, 0, lost_after
+
+    def look(self, file):
+        return self.listed if file == FILE else None
+
+    def read(self, file, span, skipping=False):
+        assert not ranges.without([span], self.listed.held)
+        for part in ranges.cut([span], 50_000):
+            if self.lost_after is not None and self.sent >= self.lost_after:
+                raise PassingError("desk was lost")
+            self.sent += len(part)
+            yield self.data[part.start : part.stop]
+
+
+some_ranges = st.lists(st.builds(range, st.integers(0, 60), st.integers(0, 60)), max_size=6)
+
+
+@given(some_ranges, some_ranges)
+def test_ranges_are_sets(a, b):
+    def members(some):
+        return [byte for one in some for byte in one]
+
+    first, second = set(members(a)), set(members(b))
+    a, b = ranges.merged(a), ranges.merged(b)
+    assert members(a) == members(ranges.cut(a, 7)) == sorted(first)
+    assert (members(ranges.without(a, b)), members(ranges.within(a, b))) == (
+        sorted(first - second),
+        sorted(first & second),
+    )
+
+
+@given(st.lists(st.tuples(st.integers(0, 99), st.integers(1, 40)), max_size=12))
+def test_pieces_that_overlap_read_and_join_as_the_file(tmp_path_factory, pieces):
+    folder = open_folder(prepare(tmp_path_factory.mktemp("store"), Edition("m", content="0")))
+    folder.begin(FILE, 100)
+
+    def add(start, length):
+        with folder.writing(FILE, start) as file:
+            file.write(DATA[:100][start : start + length])
+
+    for piece in pieces:
+        add(*piece)
+    held = ranges.merged(range(start, min(start + length, 100)) for start, length in pieces)
+    assert folder.held(FILE) == held and all(
+        folder.read(FILE, one.start, len(one)) == DATA[one.start : one.stop] for one in held
+    )
+    for gap in ranges.without([range(100)], held):
+        with pytest.raises(MissingFileError):
+            folder.read(FILE, max(gap.start - 1, 0), 1 + bool(gap.start))
+        add(gap.start, len(gap))
+    whole, sha256 = folder.join(FILE)
+    assert (
+        whole.read_bytes() == folder.read(FILE, 0, 100) == DATA[:100]
+        and sha256 == hashlib.sha256(DATA[:100]).hexdigest()
+    )
+
+
+def test_only_what_is_missing_is_fetched_and_a_part_never_poses_as_the_file(hub, opened, tmp_path):
+    folder = opened()
+    folder.carrier.bring({FILE: [range(100_000, 1_000_000)]})
+    folder.carrier.bring({FILE: [range(500_000, 1_500_000)]})
+    assert hub.sent_bytes == 1_400_000 == folder.stored_bytes() and not list(tmp_path.glob(f"[cs]*/**/{FILE}"))
+    folder.carrier.bring(ALL)
+    assert (
+        hub.sent_bytes == len(DATA)
+        and not folder.own_bytes()
+        and not Library(caches=[], store=tmp_path / "store").copies()
+    )
+    path = huggingface_hub.hf_hub_download("org/m", FILE, cache_dir=tmp_path / "cache", local_files_only=True)
+    assert Path(path).read_bytes() == folder.read(FILE, 0, len(DATA)) == DATA
+
+
+def test_the_store_of_format_1_opens_and_a_newer_one_is_left_alone(tmp_path):
+    (pieces := tmp_path / "org--m-x/.hearth/pieces/model.safetensors.10").mkdir(parents=True)
+    (pieces / "2").write_bytes(b"2345")
+    edition = {"repo": "org/m", "commit": COMMIT, "content": "", "gguf": "", "variant": ""}
+    (manifest := pieces.parents[1] / "edition.json").write_text(
+        json.dumps({"version": 1, "edition": edition, "token": "t", "refs": ["v1"]})
+    )
+    (copy,) = Library(caches=[], apps=[], store=tmp_path).find(ModelName("org/m", "v1"))
+    assert (open_folder(copy.path).size(FILE), open_folder(copy.path).read(FILE, 3, 2)) == (10, b"34")
+    assert Edition(**edition).id == "358c5e3d68640fb3"  # which names the folder, and so must not change
+    manifest.write_text('{"version": 2}')
+    assert not Library(caches=[], apps=[], store=tmp_path).copies()
+    with pytest.raises(DamagedFileError, match="newer release"):
+        open_folder(copy.path)
+
+
+def test_a_branch_that_moves_meanwhile_changes_nothing(hub, opened, tmp_path):
+    folder = opened()
+    hub.main, hub.repos[f"org/m@{'1' * 40}"] = "1" * 40, shutil.copytree(tmp_path / "repo", tmp_path / "newer")
+    (tmp_path / "newer" / FILE).write_bytes(DATA[::-1])
+    folder.carrier.bring(ALL)
+    assert folder.read(FILE, 0, len(DATA)) == DATA and not (tmp_path / "cache/models--org--m/refs/main").exists()
+
+
+def test_a_busy_or_failing_hub_is_waited_for_and_then_given_up(hub, opened):
+    folder = opened(progress=(progress := Hasty()))
+    hub.refusals += [429, 503, 500]
+    folder.carrier.bring({FILE: [range(100)]})
+    assert progress.waits == [1, 1, 1] and folder.read(FILE, 0, 100) == DATA[:100]
+    hub.refusals += [502] * 99
+    with pytest.raises(TransferError, match=r"502.*try again"):
+        folder.carrier.bring({FILE: [range(200)]})
+
+
+def test_a_connection_that_breaks_goes_on_from_there(hub, opened):
+    def breaking(data):
+        if next(blocks) % 6 == 5:
+            raise ConnectionResetError
+        return data
+
+    folder, blocks, hub.spoil = opened(), count(), breaking
+    folder.carrier.bring({FILE: [range(400_000)]})
+    assert folder.read(FILE, 0, 400_000) == DATA[:400_000] and hub.sent_bytes < 1.5 * 400_000
+
+
+def test_a_server_that_ignores_range_sends_the_file_once(hub, opened):
+    hub.honours_ranges, folder = False, opened()
+    assert folder.read(FILE, 0, 8) + folder.read(FILE, 8, 100_000) == DATA[:100_008] and folder.stored_bytes() < 200_000
+    assert folder.read(FILE, 2_000_000, 5) == DATA[2_000_000:2_000_005]
+    hub.asked.clear()
+    folder.carrier.bring(ALL)
+    assert folder.read(FILE, 0, len(DATA)) == DATA and not [line for line in hub.asked if line.startswith("GET")]
+
+
+def test_the_token_does_not_follow_a_redirect_and_an_expired_link_is_renewed(hub, opened):
+    with stand_in_hub() as hub.cdn:
+        hub.cdn.repos, hub.cdn.refusals = hub.repos, [403]
+        opened().carrier.bring(ALL)
+        assert (hub.tokens, hub.cdn.tokens, hub.cdn.sent_bytes) == ({"Bearer secret"}, {None}, len(DATA))
+
+
+def test_a_range_of_another_file_is_refused(hub, opened, tmp_path):
+    folder = opened()
+    (tmp_path / "repo" / FILE).write_bytes(DATA + b"more")
+    with pytest.raises(TransferError, match="other bytes"):
+        folder.carrier.bring({FILE: [range(5, 10)]})
+    assert not folder.held(FILE)
+
+
+def test_a_damaged_file_never_reaches_the_cache(hub, opened, tmp_path):
+    hub.spoil, folder = lambda data: bytes(len(data)), opened()
+    with pytest.raises(TransferError, match="sha256"):
+        folder.carrier.bring(ALL)
+    assert not folder.held(FILE) and not list(tmp_path.glob("cache/*/blobs/*"))
+    hub.spoil = bytes
+    opened().carrier.bring(ALL)
+    assert folder.read(FILE, 0, len(DATA)) == DATA
+
+
+def test_peers_give_what_they_have_and_the_hub_the_rest(hub, opened):
+    first, lost = Peer([range(1_000_000)]), Peer([range(500_000, 2_500_000)], lost_after=600_000)
+    opened(first, lost).carrier.bring(ALL)
+    assert first.sent == 1_000_000 and hub.sent_bytes == len(DATA) - first.sent - lost.sent < 1_500_000
+
+
+@pytest.mark.parametrize("with_hub", [True, False])
+def test_a_peer_whose_disk_has_rotted_is_found_out(opened, with_hub):
+    rotten = Peer(ALL[FILE], DATA[:999] + b"!" + DATA[1000:], hashlib.sha256(DATA).hexdigest())
+    folder = opened(rotten, with_hub=with_hub)
+    if with_hub:
+        folder.carrier.bring(ALL)
+        assert folder.read(FILE, 0, len(DATA)) == DATA
+    else:
+        with pytest.raises(TransferError, match="from desk, does not match"):
+            folder.carrier.bring(ALL)
+        assert not folder.held(FILE)
+
+
+def test_free_space_is_checked_before_any_byte(hub, opened, monkeypatch):
+    folder = opened()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(2_000_000))
+    with pytest.raises(DiskError, match=r"needs 3 MB.*2 MB are free.*--layers-dir"):
+        folder.carrier.bring(ALL)
+    assert not hub.sent_bytes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files")
+@pytest.mark.parametrize("most_bytes", [100_000, 1_000_000], ids=["while fetching", "while joining"])
+def test_a_disk_that_fills_loses_nothing(hub, opened, most_bytes):
+    folder, limits = opened(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    folder.carrier.bring({FILE: [range(50_000)]})
+    if not (child := os.fork()):  # so that the limit spares the files of the tests themselves
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
+        try:
+            FetchingFolder(folder.path, Supply([Peer(ALL[FILE])]), Hasty()).carrier.bring(ALL)
+        except DiskError as error:
+            os._exit(7 if "Make room" in str(error) else 1)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7 and folder.held(FILE)
+    folder.carrier.bring(ALL)
+    assert folder.read(FILE, 0, len(DATA)) == DATA and (most_bytes == 100_000 or hub.sent_bytes == 50_000)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "../config.json",
+        "/etc/passwd",
+        "tokenization.py",
+        ".hearth/edition.json",
+        "notes.txt",
+        "a/b.safetensors",
+        "training_args.bin",
+    ],
+)
+def test_what_is_no_part_of_a_model_does_not_pass_between_nodes(name):
+    assert not may_pass(name)
+
+
+@pytest.mark.parametrize(
+    "change", [{"repo": "../x"}, {"commit": "../../x"}, {"gguf": "../x.gguf"}, {"gguf": "x.py"}, {"commit": ""}]
+)
+def test_a_peer_cannot_name_a_path_through_an_edition(change):
+    with pytest.raises(DamagedFileError):
+        Edition(**{"repo": "org/m", "commit": COMMIT} | change)
