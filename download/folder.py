@@ -74,6 +74,12 @@ class Folder:
                 raise DamagedFileError(f"{self._file(name)} is cut short. Delete it and download it again.")
         return data
 
+    def read_bytes(self, name: str, offset: int, length: int) -> bytes:
+        """For passing on. `read` would cost a copy, during which no other thread runs."""
+        with self._open(name) as file:
+            data = os.pread(file.fileno(), length, offset)
+        return data if len(data) == length else bytes(self.read(name, offset, length))
+
     def read_text(self, name: str) -> str:
         data = self.read(name, 0, self.size(name))
         try:

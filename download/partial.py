@@ -12,6 +12,7 @@ import json
 import os
 import secrets
 import shutil
+import sys
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -82,6 +83,11 @@ class PartialFolder(Folder):
             raise DamagedFileError(f"{self._file(name)} is cut short at its source. Choose another copy.")
         raise MissingFileError(f"Only a part of {self._file(name)} has been fetched.")
 
+    def read_bytes(self, name: str, offset: int, length: int) -> bytes:
+        return (
+            super().read_bytes(name, offset, length) if self.is_whole(name) else bytes(self.read(name, offset, length))
+        )
+
     def stamp(self) -> frozenset[tuple[str, int, int]]:
         made_ns = (self.path / _MANIFEST).stat().st_mtime_ns if (self.path / _MANIFEST).exists() else 0
         return super().stamp() | {(name, size, made_ns) for name, size in self.in_pieces().items()}
@@ -111,8 +117,7 @@ class PartialFolder(Folder):
         target = self._file(name) if offset is None else self._folder_of(name) / str(offset)
         with self._aside(target, kind) as temporary, temporary.open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            _commit(file)
 
     def sweep(self, kind: str) -> None:
         """What a killed process was writing."""
@@ -132,8 +137,7 @@ class PartialFolder(Folder):
                         digest.update(data)
                 used.append(file)
                 if whole.tell() - synced > _JOINED_BYTES or piece is pieces[-1]:
-                    whole.flush()
-                    os.fsync(whole.fileno())
+                    _commit(whole)
                     while used:
                         used.pop().unlink()
                     synced = whole.tell()
@@ -237,6 +241,14 @@ def folders_under(root: Path) -> Iterator[PartialFolder]:
 def stored_copies(root: Path) -> list[Copy]:
     """One whose files have all gone on into the Hugging Face cache is found there."""
     return [f.copy for f in folders_under(root) if f.in_pieces() or f.own_bytes()]
+
+
+def _commit(file: BinaryIO) -> None:
+    """To the disk and out of memory, where gigabytes of it would push out the weights of a running model."""
+    file.flush()
+    os.fsync(file.fileno())
+    if sys.platform == "linux":
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

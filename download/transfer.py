@@ -19,7 +19,7 @@ log = logging.getLogger("hearth")
 
 Wanted = Mapping[str, Ranges]  # by file
 _PIECE_BYTES = 8 * 2**20  # what a kill loses, for each of the threads
-_THREADS = 6
+_THREADS = 8
 _GAP_BYTES = 4096  # padding, or what is here already, is fetched rather than split a request
 _LEFT_FREE_BYTES = 100_000_000  # joining pieces takes most of it
 _MAKE_ROOM = "Make room, as with `node rm`, or give --layers-dir a larger disk."

@@ -21,7 +21,7 @@ from inference.errors import EncoderError
 from inference.text.opening import has_tokenizer
 from node.models.files import FILE_ERRORS, Files
 
-MOST_READ_BYTES = 2**20  # more would hold up other traffic on a slow link
+MOST_READ_BYTES = 2**21  # more would hold up other traffic on a slow link
 _NAMELESS = "model.gguf"  # for a file whose own name will not do, such as Ollama's
 
 
@@ -30,6 +30,7 @@ class _Served:
     folder: Folder
     file: str
     version: str
+    size_bytes: int
 
 
 class Sharing:
@@ -50,12 +51,12 @@ class Sharing:
                     self._listed |= {(edition, name): one for name, one in served.items()}
         return list(offers.values())
 
-    def read(self, edition: str, name: str, offset: int, length: int) -> bytearray:
+    def read(self, edition: str, name: str, offset: int, length: int) -> bytes:
         if not (served := self._listed.get((edition, name))) or length > MOST_READ_BYTES:
             raise NotFoundError("That file was not offered.")
-        if served.folder.version(served.file) != served.version or offset + length > served.folder.size(served.file):
+        if served.folder.version(served.file) != served.version or offset + length > served.size_bytes:
             raise NotFoundError(f"{name} is not as it was offered.")
-        return served.folder.read(served.file, offset, length)
+        return served.folder.read_bytes(served.file, offset, length)
 
     def edition_of(self, copy: Copy) -> Edition:
         if isinstance(folder := open_folder(copy.path), PartialFolder):
@@ -73,7 +74,9 @@ class Sharing:
         files = {
             name: Listed(folder.size(file), folder.held(file), _sha256(folder, file)) for name, file in names.items()
         }
-        served = {name: _Served(folder, file, folder.version(file)) for name, file in names.items()}
+        served = {
+            name: _Served(folder, file, folder.version(file), files[name].size_bytes) for name, file in names.items()
+        }
         return Offer(self.edition_of(copy), files, digests, parts, complete), served
 
     def _contents(self, copy: Copy) -> tuple[tuple[str, ...], frozenset[int], bool]:

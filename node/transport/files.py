@@ -1,7 +1,9 @@
 """Model files between nodes: both ends of proto/files.proto. The calling end blocks, and runs in threads."""
 
+import asyncio
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import fields
 from functools import partial
@@ -33,6 +35,7 @@ _LISTING_S, _READING_S = 30, 120  # for a disk that hangs; a node that falls sil
 class FilesService:
     def __init__(self, sharing: Sharing, inventory: Callable[[], Sequence[Entry]]) -> None:
         self._sharing, self._inventory = sharing, inventory
+        self._readers = ThreadPoolExecutor(2)  # its own, so that no request waits for a thread behind a transfer
 
     async def List(self, asked: wire.Names, context: Context) -> wire.Offers:
         async with reporting(context):
@@ -42,11 +45,11 @@ class FilesService:
 
     async def Read(self, span: wire.Span, context: Context) -> wire.Chunk:
         def read() -> wire.Chunk:
-            data = bytes(self._sharing.read(span.edition, span.file, span.offset, span.length))
+            data = self._sharing.read(span.edition, span.file, span.offset, span.length)
             return wire.Chunk(data=data, crc32=zlib.crc32(data))
 
         async with reporting(context):
-            return await in_background(read)
+            return await asyncio.wrap_future(self._readers.submit(read))
 
     async def Inventory(self, _: wire.Names, context: Context) -> wire.Entries:
         async with reporting(context):

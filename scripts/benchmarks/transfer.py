@@ -18,7 +18,7 @@ from node.models.options import ModelOptions
 from node.settings import ModelSettings
 from scripts.benchmarks.servers import free_port, running
 
-_LOOK_EVERY_S = 0.1
+_LOOK_EVERY_S = 0.25  # as often as an Ollama client is told
 
 
 def one_round(model: str, size_bytes: int, folder: Path) -> tuple[float, float, float, float]:
