@@ -32,7 +32,7 @@ _FLAT = 1.1  # the last quarter's memory may be this many times the second's
 
 class Node:
     def __init__(self, name: str, folder: Path, options: list[str]) -> None:
-        self.name, self.log, self.api_port, self.peer_port = name, folder / f"{name}.log", _free_port(), _free_port()
+        self.name, self.log, self.api_port, self.peer_port = name, folder / f"{name}.log", free_port(), free_port()
         self._command = [
             *python_module("node.cli"),
             "start",
@@ -167,7 +167,7 @@ async def run(options: argparse.Namespace, folder: Path) -> list[str]:
     return soak.faults
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
 
