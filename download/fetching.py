@@ -4,9 +4,9 @@ A reader thus downloads just what it reads, in the order in which it reads it: a
 any header arrives, and for its size before any weights do. A repo's other copies of the model stay where they are.
 """
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -70,8 +70,20 @@ class FetchingFolder(PartialFolder):
         if (hub := self._supply.hub) and all((self.path / name).is_symlink() for name in weights):
             with suppress(DownloadError, OSError):
                 for name in self.from_peers():
-                    if path := hub.download(name):
+                    # One that a peer's owner has edited is part of the model that runs.
+                    if (path := hub.download(name)) and path.read_bytes() == (self.path / name).read_bytes():
                         self.link(name, path)
+
+    @contextmanager
+    def doubting_the_peers(self) -> Iterator[None]:
+        """A snapshot may lack files of its commit. Meanwhile, the Hub is asked about those that no peer lists."""
+        supply = self._supply
+        if supply.listed:
+            self._supply, self._absent = replace(supply, listed=False), set()
+        try:
+            yield
+        finally:
+            self._supply = supply
 
     def _find(self, name: str) -> bool:
         supply, problem = self._supply, None

@@ -23,7 +23,11 @@ from huggingface_hub import (
     hf_raise_for_status,
 )
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    disable_progress_bars,
+    parse_ratelimit_headers,
+)
 
 from download.editions import Edition
 from download.errors import DiskError, NoRangesError, NotFoundError, PassingError, TransferError
@@ -58,6 +62,8 @@ class HubSource:
         hub._revision = hub._ref
         hub._edition = hub._find_edition(name)
         hub._revision, hub._found = hub._edition.commit, {}
+        if hub._revision.startswith(hub._ref):
+            hub._ref = "main"
         return hub
 
     @property
@@ -99,6 +105,8 @@ class HubSource:
                 self._found.pop(path, None)
                 raise PassingError(f"The Hub's link to {file} of {self._repo} is refused. Try again later.")
             hf_raise_for_status(response)
+            if response.history:  # the Hub counts each redirect against a limit
+                self._found[path] = replace(found, location=str(response.url))
             at = self._start_of(response, file, span, found, skipping)
             for data in response.iter_bytes(2**18):
                 self._progress.pause()
@@ -139,6 +147,10 @@ class HubSource:
         if not (path := self._into_cache(file)):
             raise TransferError(f"The Hub no longer has {file}.")
         return path
+
+    def is_on_another_disk(self, path: Path) -> bool:
+        there = next(folder for folder in [self._cache, *self._cache.parents] if folder.exists())
+        return there.stat().st_dev != path.stat().st_dev
 
     def _find_edition(self, name: ModelName) -> Edition:
         config = next(filter(None, map(self._metadata, () if name.variant else MARKERS)), None)
@@ -252,9 +264,15 @@ class HubSource:
             )
             message = f"Could not download {what} of {repo}: {cause}. {remedy}."
             if status in (0, 408, 429) or status >= 500:
-                asked = told.response.headers.get("Retry-After", "") if told else ""
-                raise PassingError(message, float(asked) if asked.isdecimal() else 0) from error
+                raise PassingError(message, _asked_wait_s(told.response) if told else 0) from error
             raise TransferError(message) from error
+
+
+def _asked_wait_s(response: httpx2.Response) -> float:
+    if (asked := response.headers.get("Retry-After", "")).isdecimal():
+        return float(asked)
+    limit = parse_ratelimit_headers(response.headers) if response.status_code == 429 else None
+    return limit.reset_in_seconds + 1 if limit else 0
 
 
 def _commit_of(found: HfFileMetadata) -> str:

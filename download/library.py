@@ -30,9 +30,11 @@ class Library:
             for name, path in self.named.items()
             for copy in copies_in(path, name)
         )
-        found = (copy for root in [*self.models_dirs, *self.caches, *self.apps] for copy in copies_under(root))
-        stored = stored_copies(self.store) if self.store else []
-        return [copy for copy in dict.fromkeys([*given, *found, *stored]) if ModelName.is_repo(copy.repo)]
+        chosen = (copy for root in self.models_dirs for copy in copies_under(root))
+        found = [copy for root in [*self.caches, *self.apps] for copy in copies_under(root)]
+        found += stored_copies(self.store) if self.store else []
+        found.sort(key=lambda copy: 0 if "main" in copy.refs or not copy.commit else 2 if copy.refs else 1)
+        return [copy for copy in dict.fromkeys([*given, *chosen, *found]) if ModelName.is_repo(copy.repo)]
 
     def find(self, name: ModelName, *, aliases: bool = True) -> list[Copy]:
         """Best first. Case is ignored, and a folder may lack the `org/` of a name or a name that of a folder.

@@ -7,12 +7,14 @@
 Pieces are files, not holes in one: the listing is then the index, a rename commits, and every file system will do.
 """
 
+import errno
 import hashlib
 import json
 import os
 import secrets
 import shutil
 import sys
+import time
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -30,6 +32,8 @@ from download.ranges import merged, total
 VERSION = 1
 OWN = ".hearth"
 _MANIFEST = f"{OWN}/edition.json"
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)  # as on exFAT
+_ABANDONED_S = 3600
 _JOINED_BYTES = 64 * 2**20  # the most that is on disk twice while pieces become a file
 
 
@@ -107,9 +111,18 @@ class PartialFolder(Folder):
     def begin(self, name: str, size: int) -> None:
         (self._pieces_root / f"{quote(name, safe='')}.{size}").mkdir(parents=True, exist_ok=True)
 
-    def link(self, name: str, target: Path) -> None:
+    def link(self, name: str, target: Path, twin: Path | None = None) -> None:
+        """On a disk that has no links, it takes `twin` or a copy."""
         with self._aside(self._file(name), "small") as temporary:
-            temporary.symlink_to(target)
+            try:
+                temporary.symlink_to(target)
+            except OSError as error:
+                if error.errno not in _NO_LINKS:
+                    raise
+                if twin:
+                    twin.replace(temporary)
+                else:
+                    shutil.copyfile(target, temporary)
 
     @contextmanager
     def writing(self, name: str, offset: int | None, kind: str = "small") -> Iterator[BinaryIO]:
@@ -119,10 +132,12 @@ class PartialFolder(Folder):
             yield file
             _commit(file)
 
-    def sweep(self, kind: str) -> None:
-        """What a killed process was writing."""
-        for file in (self.path / OWN).glob(f"{kind}-*"):
-            file.unlink(missing_ok=True)
+    def sweep(self) -> None:
+        """What a killed process was writing. The caller holds the lock, which small writes do not take."""
+        for file in (self.path / OWN).glob("*-*"):
+            with suppress(FileNotFoundError):
+                if file.name.startswith("bulk-") or time.time() - file.lstat().st_mtime > _ABANDONED_S:
+                    file.unlink()
 
     def join(self, name: str) -> tuple[Path, str]:
         """Make one piece of them all; and its sha256. The first grows as the others go, so a kill loses nothing."""
@@ -147,7 +162,7 @@ class PartialFolder(Folder):
         """After `join`: the file takes its own name, here or as a link to where it has gone."""
         folder = self._folder_of(name)
         if in_cache:
-            self.link(name, in_cache)
+            self.link(name, in_cache, twin=folder / "0")
         else:
             self._file(name).parent.mkdir(exist_ok=True)
             (folder / "0").replace(self._file(name))

@@ -12,7 +12,7 @@ from download.progress import Progress
 from download.ranges import Ranges
 
 T = TypeVar("T")
-_LONGEST_WAIT_S = 120
+_LONGEST_WAIT_S = 330  # the Hub counts requests in windows of five minutes
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,9 @@ class Hub(Source, Protocol):
     def download(self, file: str) -> Path | None: ...
 
     def adopt(self, file: str, whole: Path) -> Path: ...
+
+    def is_on_another_disk(self, path: Path) -> bool:
+        """Whether a file that it adopts from there frees its space."""
 
 
 def patiently(action: Callable[[], T], source: Source, progress: Progress, mark: Callable[[], int] = int) -> T:

@@ -5,6 +5,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -39,27 +40,33 @@ class Carrier:
     def bring(self, wanted: Wanted) -> None:
         """Any file that this completes is checked against its sha256, and goes to the Hugging Face cache if it can."""
         with on_disk(self._folder.path.parent), self._alone():
-            self._folder.sweep("bulk")
+            self._folder.sweep()
             self._expect(wanted)
-            self._bring(wanted, "bulk")
-            for name in self._folder.unjoined():
-                if not self._finish(name):
-                    self._bring_again(name)
+            for name in dict.fromkeys([*self._folder.unjoined(), *wanted]):
+                had_some = bool(self._folder.held(name))
+                self._bring({name: wanted.get(name, ())}, "bulk")
+                if name in self._folder.unjoined() and not self._finish(name):
+                    self._bring_again(name, had_some)
 
     def _missing(self, wanted: Wanted) -> dict[str, list[range]]:
         return {name: lacking for name, own in wanted.items() if (lacking := without(own, self._folder.held(name)))}
 
     def _expect(self, wanted: Wanted) -> None:
-        needed_bytes, free_bytes = (
-            sum(map(total, self._missing(wanted).values())),
-            shutil.disk_usage(self._folder.path).free,
-        )
+        sizes = {name: total(lacking) for name, lacking in self._missing(wanted).items()}
+        moves_on = self._hub and self._hub.is_on_another_disk(self._folder.path)
+        passing = [
+            size
+            for name, size in sizes.items()
+            if moves_on and size + total(self._folder.held(name)) == self._folder.size(name)
+        ]
+        needed_bytes = sum(sizes.values()) - sum(passing) + max(passing, default=0)
+        free_bytes = shutil.disk_usage(self._folder.path).free
         if needed_bytes and free_bytes < needed_bytes + min(needed_bytes, _LEFT_FREE_BYTES):
             raise DiskError(
                 f"{self._folder.edition.repo} needs {needed_bytes / 1e6:,.0f} MB more in {self._folder.path.parent}, "
                 f"and a little to spare; {free_bytes / 1e6:,.0f} MB are free. {_MAKE_ROOM}"
             )
-        self._progress.expect(needed_bytes)
+        self._progress.expect(sum(sizes.values()))
 
     def _bring(self, wanted: Wanted, kind: str) -> None:
         problems: list[DownloadError] = []
@@ -130,22 +137,28 @@ class Carrier:
     def _fetch(
         self, source: Source, name: str, span: range, kind: str, skipping: bool, is_off: Callable[[], bool]
     ) -> None:
-        def attempt() -> None:
-            for data in source.read(name, span[file.tell() :], skipping) if span[file.tell() :] else ():
-                file.write(data)
-                self._progress.add(len(data))
-                self._progress.pause()
-                if is_off():
-                    return
+        at = span.start
 
-        with self._folder.writing(name, span.start, kind) as file:
-            try:
-                return patiently(attempt, source, self._progress, file.tell)
-            except DownloadError as error:
-                if not file.tell():
-                    raise
-                failure = error  # what has arrived is good, and is kept
-        raise failure
+        def attempt() -> None:
+            nonlocal at
+            stream = source.read(name, range(at, span.stop), skipping)
+            while at < span.stop and not is_off():
+                first, failure = next(stream), None
+                with self._folder.writing(name, at, kind) as file:
+                    try:
+                        for data in chain([first], stream):
+                            file.write(data)
+                            self._progress.add(len(data))
+                            self._progress.pause()
+                            if is_off() or _PIECE_BYTES <= file.tell() < span.stop - at:
+                                break
+                    except DownloadError as error:
+                        failure = error  # what has arrived is good, and is kept
+                    at += file.tell()
+                if failure:
+                    raise failure
+
+        patiently(attempt, source, self._progress, lambda: at)
 
     def _finish(self, name: str) -> bool:
         """False if it is not the file that it should be."""
@@ -168,18 +181,23 @@ class Carrier:
     def _is_from_hub(self, name: str) -> bool:
         return all(source is self._hub for source in self._used.get(name, ()))
 
-    def _bring_again(self, name: str) -> None:
-        """Once, and not from the peers that gave it."""
+    def _bring_again(self, name: str, had_some: bool) -> None:
+        """Bytes that were here before may be the bad ones. Only a source that gave nothing else is given up."""
         suspects = self._used.pop(name, [])
         senders = " and ".join(dict.fromkeys(source.name for source in suspects)) or "an earlier download"
         message = f"{name} of {self._folder.edition.repo}, from {senders}, does not match its sha256, and was deleted."
-        self._sources = [source for source in self._sources if source is self._hub or source not in suspects]
+        is_in_doubt = had_some and any(source is not self._hub for source in suspects)
+        if not is_in_doubt:
+            self._sources = [source for source in self._sources if source is self._hub or source not in suspects]
         if self._sources:
             log.warning("%s It is fetched again.", message)
             self._expect(wanted := {name: [range(self._folder.size(name))]})
             self._bring(wanted, "bulk")
-        if not (self._sources and self._finish(name)):
+            if self._finish(name):
+                return
+        if not is_in_doubt:
             raise TransferError(f"{message} If that is a node, its copy is damaged: run `node rm` there.")
+        self._bring_again(name, had_some=False)
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

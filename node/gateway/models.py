@@ -63,7 +63,7 @@ class Models:
         if for_cluster:
             return await self.placement.fetch_shares(model.demand)
         try:
-            await self.holdings.obtain(model.demand.model, range(model.checkpoint.spec.layers))
+            await self.holdings.obtain(model.demand.model, range(model.checkpoint.spec.layers), whole=True)
         except Failure as failure:
             raise Failure(Kind.UNAVAILABLE, failure.message) from failure
         return None

@@ -7,7 +7,7 @@ is used only for what is not on disk.
 import asyncio
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -15,11 +15,11 @@ from functools import partial
 from pathlib import PureWindowsPath
 from typing import Any
 
-from download.errors import BadNameError, NotFoundError
+from download.errors import BadNameError, DownloadError, NotFoundError
 from download.ggufs import parts_of
 from download.library import ALIASES
 from download.names import PRECISIONS, ModelName
-from download.partial import open_folder
+from download.partial import PartialFolder, open_folder
 from download.places import Copy
 from download.progress import Progress
 from inference.adapters.lora import Lora, declared_base, is_adapter
@@ -33,6 +33,8 @@ from node.models.fetcher import Fetcher
 from node.models.files import FILE_ERRORS, Files
 from node.models.options import ModelOptions
 from node.threads import stoppable
+
+Download = Callable[[ModelName, Collection[Copy]], Copy]
 
 
 @dataclass(frozen=True)
@@ -171,27 +173,50 @@ class Catalog:
                     demand = with_adapters(demand, adapted.demand.model.adapters)
         return replace(model, demand=demand)
 
-    def _locate(
-        self, name: ModelName, check: Callable[[Copy], object], download: Callable[[ModelName], Copy] | None
-    ) -> Copy:
+    def _locate(self, name: ModelName, check: Callable[[Copy], object], download: Download | None) -> Copy:
         """Requests that arrive together share one download."""
         with suppress(NotFoundError, BadNameError) if download else nullcontext():
-            return self._find(name, check, None)
+            copy = self._find(name, check, None)
+            if not (download and self._standing(copy, name)[0]):
+                return copy
         with self._fetching[name.repo]:
             return self._find(name, check, download)
 
-    def _find(
-        self, name: ModelName, check: Callable[[Copy], object], download: Callable[[ModelName], Copy] | None
-    ) -> Copy:
-        """The first copy that passes the check. Only absence is cured by a download; damage is for the owner to see."""
-        copies, problems = self._library.find(name), []
+    def _standing(self, copy: Copy, name: ModelName) -> tuple[bool, bool]:
+        """Whether to ask again what the name means, and whether the copy has no layers. The best has neither.
+
+        Headers may be left from a request for another revision or variant, and a peer's own folder may be gone.
+        """
+        if isinstance(folder := open_folder(copy.path), PartialFolder):
+            with suppress(*FILE_ERRORS):  # an adapter or an encoder is whole
+                held = self._files.held_parts(copy)
+                if not folder.edition.is_on_hub:
+                    return len(held) < len(self._files.checkpoint(copy).parts), not held
+                is_exact = (name.revision or "main" in copy.refs) and (name.variant or not copy.variant)
+                return not (held or is_exact), not held
+        return False, False
+
+    def _find(self, name: ModelName, check: Callable[[Copy], object], download: Download | None) -> Copy:
+        """The best copy that passes the check. Only absence is cured by a download; damage is for the owner to see."""
+        copies, problems, ready = self._library.find(name), list[Exception](), dict[Copy, tuple[bool, bool]]()
         for copy in copies:
             try:
                 check(copy)
             except FILE_ERRORS as error:
-                problems.append(error)
+                is_fetched = copy.path.is_relative_to(self._options.store) and not isinstance(
+                    error, NotFoundError | EncoderError
+                )
+                problems.append(type(error)(f"{error} `node rm {copy.name}` deletes it.") if is_fetched else error)
             else:
-                return copy
+                ready[copy] = self._standing(copy, name)
+                if not any(ready[copy]):
+                    return copy
+        if ready:
+            if download and all(is_in_doubt for is_in_doubt, _ in ready.values()):
+                with suppress(DownloadError):
+                    check(copy := download(name, ready))
+                    return copy
+            return min(ready, key=ready.__getitem__)
         others = self._library.find(replace(name, variant=None)) if name.variant and not copies else []
         may_be_on_the_hub = download and parts_of(f"{name.variant}.gguf")[1]
         if others and not (may_be_on_the_hub or any(copy.variant for copy in others)):
@@ -203,7 +228,7 @@ class Catalog:
         repo = self._library.hub_repo(name)
         if download and all(isinstance(problem, NotFoundError) for problem in problems):
             try:
-                check(copy := download(name))  # peers may have had only some of its shards
+                check(copy := download(name, ()))  # peers may have had only some of its shards
                 return copy
             except NotFoundError as error:
                 raise NotFoundError(

@@ -5,12 +5,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Protocol
 
-from download.editions import Edition
+from download.editions import Edition, is_weights
 from download.errors import DiskError, DownloadError, NotFoundError, TransferError
 from download.fetching import FetchingFolder, Supply
 from download.folder import Folder
 from download.names import ModelName
-from download.partial import open_folder, path_of, prepare
+from download.partial import PartialFolder, open_folder, path_of, prepare
 from download.places import Copy
 from download.progress import Progress, Transfer
 from download.sources import Hub, Offer, Source
@@ -48,10 +48,12 @@ class Fetcher:
     def transfers(self) -> tuple[Transfer, ...]:
         return tuple(progress.now() for progress in list(self._running) if progress.total_bytes)
 
-    def open(self, name: ModelName, progress: Progress) -> Copy:
-        """Enough to plan a model and to take its requests: no weights. An adapter comes whole."""
+    def open(self, name: ModelName, ready: Collection[Copy], progress: Progress) -> Copy:
+        """Enough to plan a model and to take its requests, unless it is among `ready`. An adapter comes whole."""
         with self._shown(progress):
             folder = self._by_name(name, progress, self._options.sources)
+            if any(copy.path == folder.copy.path for copy in ready):
+                return folder.copy
             if (
                 not folder.gguf
                 and folder.has("config.json")
@@ -62,7 +64,7 @@ class Fetcher:
             self._read(folder, to_answer=True)
             return folder.copy
 
-    def open_encoder(self, name: ModelName, progress: Progress) -> Copy:
+    def open_encoder(self, name: ModelName, ready: Collection[Copy], progress: Progress) -> Copy:
         with self._shown(progress):
             if not (folder := self._by_name(name, progress, self._options.sources)).has(MODULES):
                 raise not_an_encoder(name.repo)
@@ -70,34 +72,39 @@ class Fetcher:
             _bring_all(folder, folder.in_pieces())
             return folder.copy
 
-    def obtain(self, item: Model | Adapter, parts: Collection[int], progress: Progress) -> None:
-        """While it gets anywhere, a failure only makes it look again at who has what."""
+    def obtain(self, item: Model | Adapter, parts: Collection[int], progress: Progress, whole: bool) -> None:
+        """While it gets anywhere, a failure only makes it look again at who has what.
+
+        With `whole`, what the model does not read is wanted too, such as a vision tower.
+        """
         with self._shown(progress):
             while True:
                 folder = self._by_content(item, parts, progress)
                 held_bytes = folder.stored_bytes()
                 try:
-                    return self._obtain(folder, item, parts)
+                    return self._obtain(folder, item, parts, whole)
                 except TransferError as error:
                     progress.pause()
                     if isinstance(error, DiskError) or folder.stored_bytes() < held_bytes + _WORTH_RETRYING_BYTES:
                         raise
 
-    def _obtain(self, folder: FetchingFolder, item: Model | Adapter, parts: Collection[int]) -> None:
+    def _obtain(self, folder: FetchingFolder, item: Model | Adapter, parts: Collection[int], whole: bool) -> None:
         if not (checkpoint := self._read(folder, to_answer=False)):
             return
         if not (isinstance(item, Model) and agree(checkpoint.digests, item.digests)):
             raise NotFoundError(f"What can be fetched as {folder.edition.repo} has other weights than the plan's.")
         folder.carrier.bring(wanted := extents(checkpoint, parts))
-        if len(parts) == len(checkpoint.parts):  # then with what the model does not read, such as a vision tower
-            with suppress(DownloadError):
-                _bring_all(folder, wanted)
+        if len(parts) == len(checkpoint.parts):
+            with suppress(NotFoundError if whole else DownloadError):  # peers may have only what they run
+                _bring_all(folder, list(filter(folder.held, folder.in_pieces())) if whole else wanted)
 
     def _read(self, folder: FetchingFolder, to_answer: bool) -> Checkpoint | None:
         """Reading is fetching. The weights come last, so a copy that can be opened has all of its small files."""
         if not (adapter := is_adapter(folder)) and not folder.gguf:
             with unless_encoder(folder, folder.edition.repo):
                 read_spec(folder)
+            if not find_template(folder) or not folder.has("generation_config.json"):
+                _ask_the_hub_too(folder)
         options = self._files.tokenizer_options(folder.copy)
         options["trust_code"] &= to_answer  # a stage fetches the tokenizer, but only a gateway runs a model's code
         try:
@@ -119,13 +126,10 @@ class Fetcher:
         repo, problems = self._library.hub_repo(name), list[DownloadError]()
         offered = self._peers.offers([str(name)]) if self._peers and "peers" in sources else []
         for source in sources:
-            if source == "peers" and (editions := self._ranked(offered)):
+            if source == "peers" and (editions := [one for one in self._ranked(offered) if _parts_in(one, offered)]):
                 return self._folder(editions[0], offered, progress, name.revision or "")
             if source == "hub" and repo:
-                # A commit that no branch is known to point at may be one that a peer chose.
-                begun = next(
-                    (c for c in self._library.find(name) if c.commit and (c.refs or not self._files.trusts(c))), None
-                )
+                begun = next((copy for copy in self._library.find(name) if self._is_begun(copy, name)), None)
                 wanted = replace(name, repo=begun.repo, revision=begun.commit) if begun else replace(name, repo=repo)
                 try:
                     hub, edition = self._find_on_hub(wanted, progress)
@@ -135,6 +139,16 @@ class Fetcher:
         if problems:
             raise problems[0]
         raise NotFoundError(self._remedy(repo))
+
+    def _is_begun(self, copy: Copy, name: ModelName) -> bool:
+        """A config that some program left in the cache pins nothing."""
+        folder = open_folder(copy.path)
+        if not (copy.commit and (folder.gguf or any(map(is_weights, folder.names())))):
+            return False
+        if copy.refs or name.revision:
+            return bool(name.revision) or "main" in copy.refs
+        # A commit that no branch is known to point at may be one that a peer chose.
+        return isinstance(folder, PartialFolder) and not self._files.trusts(copy)
 
     def _from_the_hub_alone(self, name: ModelName, progress: Progress) -> FetchingFolder:
         if not (self.uses_hub and self._library.hub_repo(name)):
@@ -233,6 +247,13 @@ def agree(digests: Sequence[str], others: Sequence[str]) -> bool:
 
 def _parts_in(edition: Edition, offered: Sequence[Offered]) -> set[int]:
     return {part for offer, _ in offered if offer.edition.id == edition.id for part in offer.parts}
+
+
+def _ask_the_hub_too(folder: FetchingFolder) -> None:
+    """For the two files whose absence from a peer's snapshot would change answers, and raise nothing."""
+    with suppress(DownloadError), folder.doubting_the_peers():
+        find_template(folder)
+        folder.has("generation_config.json")
 
 
 def _bring_all(folder: FetchingFolder, names: Collection[str]) -> None:

@@ -47,21 +47,21 @@ class Holdings:
         except TimeoutError:
             return Holding(note=f"Its disk gave no answer in {_DISK_S} s. Check any network mount that holds models.")
 
-    async def obtain(self, model: Model, layers: range) -> list[Path]:
-        """The model's folder, then each adapter's."""
+    async def obtain(self, model: Model, layers: range, whole: bool = False) -> list[Path]:
+        """The model's folder, then each adapter's. `whole` asks for whole files."""
 
         def find(item: Model | Adapter) -> Copy:
             return self._find_model(item, parts)[0] if isinstance(item, Model) else self._find_adapter(item)
 
         def find_or_fetch(item: Model | Adapter, progress: Progress) -> Path:
             try:
-                if not _has_unchecked_files(copy := find(item)) or not self._may_fetch(item):
+                if not _is_unfinished(copy := find(item), whole) or not self._may_fetch(item):
                     return copy.path
             except FILE_ERRORS:
                 if not self._may_fetch(item):
                     raise
             try:
-                self._fetcher.obtain(item, parts if item is model else [0], progress)
+                self._fetcher.obtain(item, parts if item is model else [0], progress, whole)
                 return find(item).path
             except DownloadError as error:  # the next plan will give this node only what it has
                 if not progress.stop.is_set():
@@ -163,6 +163,8 @@ def _with_adapters(model: Model) -> list[Model | Adapter]:
     return [model, *model.adapters]
 
 
-def _has_unchecked_files(copy: Copy) -> bool:
-    """A node was killed between a file's last byte and its sha256."""
-    return isinstance(folder := open_folder(copy.path), PartialFolder) and bool(folder.unjoined())
+def _is_unfinished(copy: Copy, whole: bool) -> bool:
+    """A node may have been killed between a file's last byte and its sha256."""
+    if not isinstance(folder := open_folder(copy.path), PartialFolder):
+        return False
+    return any(map(folder.held, folder.in_pieces())) if whole else bool(folder.unjoined())

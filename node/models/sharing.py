@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from inference.text.opening import has_tokenizer
 from node.models.files import FILE_ERRORS, Files
 
 MOST_READ_BYTES = 2**21  # more would hold up other traffic on a slow link
+_EDITED_BYTES = 2**21
 _NAMELESS = "model.gguf"  # for a file whose own name will not do, such as Ollama's
 
 
@@ -65,7 +67,8 @@ class Sharing:
             return edition
         names = _names_in(folder)
         weights = sorted((name, folder.size(file)) for name, file in names.items() if is_weights(name))
-        content = hashlib.sha256(repr((weights, self._contents(copy)[0])).encode()).hexdigest()
+        settings = sorted((name, _mark(folder, name)) for name in names if not is_weights(name))
+        content = hashlib.sha256(repr((weights, settings, self._contents(copy)[0])).encode()).hexdigest()
         return Edition(copy.repo, content=content, gguf=next(iter(names)) if folder.gguf else "", variant=copy.variant)
 
     def _offer(self, copy: Copy) -> tuple[Offer, dict[str, _Served]]:
@@ -114,6 +117,12 @@ def _readable(folder: Folder) -> Iterator[str]:
             with suppress(DownloadError):  # an LFS pointer or a dead link
                 folder.size(name)
                 yield name
+
+
+def _mark(folder: Folder, file: str) -> int:
+    """Changes when a config or a template is edited. A vocabulary is too large to read each time."""
+    size_bytes = folder.size(file)
+    return zlib.crc32(folder.read(file, 0, size_bytes)) if size_bytes < _EDITED_BYTES else size_bytes
 
 
 def _sha256(folder: Folder, file: str) -> str:

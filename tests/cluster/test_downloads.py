@@ -10,7 +10,9 @@ import grpc
 import ollama
 import openai
 import pytest
+import torch
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from download.errors import PassingError
 from networking.addresses import Address
@@ -21,7 +23,7 @@ from networking.wire.files_pb2_grpc import FilesStub
 from node.transport.files import PeerSource, _read_offer
 from tests.cluster.test_faults import stream
 from tests.support import llama_cpp
-from tests.support.hub import using
+from tests.support.hub import COMMIT, using
 from tests.support.models import MINI_LM, fetch, make_tiny, reference_chat
 from tests.support.nodes import free_port, hearth, wait_for, wait_until_formed
 from tests.support.tokenizers import make_xgen
@@ -302,3 +304,51 @@ def test_only_the_owner_or_a_holder_of_the_key_starts_a_download(start, hub, tin
     wait_until_formed([attic, desk := start("desk", "--api-key", "secret", peer=attic)])
     assert from_afar(attic, "/v1/chat/completions", **chat) == 200 and set(attic.layers("org/tiny")) == {"attic"}
     assert from_afar(desk, "/api/pull", "secret", stream=False) == 200 and stored_by(desk) > size_of(tiny) / 2
+
+
+def test_a_plain_name_means_main_whatever_else_was_left_here(start, lab, hub, tiny):
+    old, hub.repos["org/m"] = "1" * 40, tiny
+    hub.repos[f"org/m@{old}"] = make_tiny(lab.folder / "old", seed=1, max_position_embeddings=2**20)
+    (stale := lab.folder / f"attic-cache/models--org--m/snapshots/{'2' * 40}").mkdir(parents=True)
+    shutil.copy(tiny / "config.json", stale)
+    attic = start("attic", "--memory", "500MB", "--context", 2**20, "--models-dir", tiny.parent)
+    with pytest.raises(openai.BadRequestError, match="does not fit"):  # which leaves its headers
+        attic.ask(f"org/m@{old}")
+    assert answer(attic, "org/m:q8") == answer(attic, "tiny:q8")
+    assert list(lab.folder.glob(f"attic-cache/*/snapshots/{COMMIT}/model.safetensors"))
+
+
+def test_headers_from_a_peers_own_folder_do_not_outlive_it(start, lab, hub, tiny):
+    hub.repos["org/m"], theirs = tiny, make_tiny(lab.folder / "shelf/org/m", seed=1)
+    attic = start("attic", "--offline", "--memory", "2GB", "--models-dir", theirs.parents[1])
+    wait_until_formed([attic, desk := start("desk", "--memory", "1GB", peer=attic)])
+    before = desk.ask("org/m").usage.prompt_tokens
+    (theirs / "chat_template.jinja").write_text("Listen. " + (theirs / "chat_template.jinja").read_text())
+    assert desk.ask("org/m").usage.prompt_tokens == before + len("Listen. ") and not hub.asked
+    attic.stop()
+    wait_until_formed([desk])
+    assert desk.ask("org/m").usage.prompt_tokens == before and hub.sent_bytes
+
+
+def test_a_peers_snapshot_may_lack_the_template(start, lab, hub, tiny):
+    hub.repos["org/m"], attic = tiny, start("attic")
+    before = attic.ask("org/m").usage.prompt_tokens
+    attic.stop()
+    shutil.rmtree(attic.state_dir / "layers")
+    next(lab.folder.glob("attic-cache/*/snapshots/*/chat_template.jinja")).unlink()
+    wait_until_formed([attic := start("attic", "--offline"), desk := start("desk", peer=attic)])
+    assert desk.ask("org/m").usage.prompt_tokens == before
+
+
+def test_pull_succeeds_only_once_the_files_are_whole(start, lab, hub, tiny):
+    hub.repos["org/m"] = repo = shutil.copytree(tiny, lab.folder / "m")
+    unread = {"model.layers.3.self_attn.rotary_emb.inv_freq": torch.ones(500_000)}
+    save_file(load_file(tiny / "model.safetensors") | unread, repo / "model.safetensors")
+    nodes = form(start, ("attic", "desk"), "--spread", "--memory", "1GB")
+    answer(nodes[0], "org/m")
+    hub.refusals += [400] * 99
+    assert hearth("pull", "org/m", "--state-dir", nodes[0].state_dir).returncode == 1
+    hub.refusals.clear()
+    nodes[0].command("pull", "org/m")
+    (whole,) = lab.folder.glob("attic-cache/*/snapshots/*/model.safetensors")
+    assert whole.read_bytes() == (repo / "model.safetensors").read_bytes()

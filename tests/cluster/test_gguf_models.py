@@ -60,13 +60,14 @@ def test_a_variant_picks_the_one_file_to_download(lab, hub, file, expected, tmp_
     with pytest.raises(openai.NotFoundError, match="It has Q4_K_M, Q4_K_S, Q8_0"):
         node.ask("org/Smol-GGUF:Q6_K")
     assert node.ask("org/Smol-GGUF:Q8_0", QUESTION).choices[0].message.content == expected
-    node.command("pull", "org/Smol-GGUF:Q8_0")  # it had the same weights loaded, and so needed only the header
-    fetched = sorted(path.name for path in (tmp_path / "cache").glob("*/snapshots/**/*.gguf"))
-    assert fetched == ["Smol-Q4_K_M.gguf", "Smol-Q8_0.gguf"]
+
+    def fetched():
+        return [path.name for path in (tmp_path / "cache").glob("*/snapshots/**/*.gguf")]
+
+    assert fetched() == ["Smol-Q4_K_M.gguf"]  # the other has the same weights, so its header was enough
     removed = hearth(
-        "rm", "org/Smol-GGUF:Q8_0", "--yes", "--state-dir", node.state_dir, env=using(hub, tmp_path / "cache")
+        "rm", "org/Smol-GGUF:Q4_K_M", "--yes", "--state-dir", node.state_dir, env=using(hub, tmp_path / "cache")
     )
-    assert (
-        "Freed" in removed.stdout and node.ask("org/Smol-GGUF:Q4_K_M", QUESTION).choices[0].message.content == expected
-    )
-    assert [path.name for path in (tmp_path / "cache").glob("*/snapshots/**/*.gguf")] == ["Smol-Q4_K_M.gguf"]
+    assert "Freed" in removed.stdout and not fetched()
+    node.command("pull", "org/Smol-GGUF:Q8_0")
+    assert fetched() == ["Smol-Q8_0.gguf"] and list((tmp_path / "cache").glob("*/refs/main"))

@@ -15,7 +15,7 @@ from inference.checkpoints.reader import read_checkpoint
 from inference.shard import Shard
 from inference.step import Segment
 from tests.support import shards
-from tests.support.closeness import typical_error
+from tests.support.closeness import row_errors, typical_error
 from tests.support.families import CASES, make_family
 from tests.support.models import reference_logits
 
@@ -30,21 +30,21 @@ def family(tmp_path_factory):
 def stages(backend, path, cuts=(2,), adapters=()):
     checkpoint = read_checkpoint(Folder(path))
     edges = [0, *cuts, checkpoint.spec.layers]
-    return [Shard(backend, checkpoint, range(a, b), 256, 3, adapters) for a, b in pairwise(edges)]
+    return [Shard(backend, checkpoint, range(a, b), 544, 16, adapters) for a, b in pairwise(edges)]
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_family(rig, family, name):
     def logits(precision, **more):
         loaded = stages(rig.backend(precision), family(name), **more)
-        batch = shards.run(loaded, *(Segment(n, 0, tuple(texts[n]), (n,), 12, slot=n) for n in (1, 2)))
-        return [shards.logits_in_chunks(loaded, TOKENS, CHUNKS, pages=(5, 3)), batch[:12], batch[12:]]
+        batch = shards.run(loaded, *(Segment(n, 0, tuple(texts[n]), (n,), 3, slot=n) for n in range(1, 16)))
+        return [shards.logits_in_chunks(loaded, TOKENS, CHUNKS, pages=(16, 0)), *np.split(batch, 15)]
 
     def error(got):
-        """Of the middle text: a near tie between experts at an early token changes all that follows it."""
-        return np.median(list(map(typical_error, got, expected)))
+        """A geometric mean over many texts: a near tie between experts at one token changes all that follows it."""
+        return np.exp(np.log(row_errors(np.concatenate(got), np.concatenate(expected))).mean())
 
-    texts = [TOKENS, TOKENS[10:22], TOKENS[22:34]]
+    texts = [TOKENS, *(TOKENS[start : start + 3] for start in range(1, 46, 3))]
     expected = [reference_logits(family(name), text) for text in texts]
     np.testing.assert_allclose(np.concatenate(logits("f32")), np.concatenate(expected), atol=5e-4)
     # `transformers` in bfloat16 is the measure of what rounding does to this model.

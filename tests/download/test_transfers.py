@@ -1,5 +1,6 @@
 """The store and its sources, in this process, against a stand-in Hub."""
 
+import errno
 import hashlib
 import json
 import os
@@ -185,6 +186,22 @@ def test_a_busy_or_failing_hub_is_waited_for_and_then_given_up(hub, opened):
         folder.carrier.bring({FILE: [range(200)]})
 
 
+def test_the_hubs_own_rate_limit_is_waited_out(hub, opened):
+    folder = opened(progress=(progress := Hasty()))
+    hub.refusals, hub.wait = [429], {"RateLimit": '"resolvers";r=0;t=290'}
+    folder.carrier.bring({FILE: [range(100)]})
+    assert progress.waits == [291]
+
+
+def test_a_redirect_is_followed_once(hub, opened):
+    with stand_in_hub() as hub.cdn:
+        hub.cdn.repos, hub.redirects_head = hub.repos, False
+        folder = opened()
+        for start in range(0, 500_000, 100_000):
+            folder.carrier.bring({FILE: [range(start, start + 100)]})
+        assert sum(line.startswith("GET") for line in hub.asked) == 1 and hub.cdn.tokens == {None}
+
+
 def test_a_connection_that_breaks_goes_on_from_there(hub, opened):
     def breaking(data):
         if next(blocks) % 6 == 5:
@@ -203,6 +220,12 @@ def test_a_server_that_ignores_range_sends_the_file_once(hub, opened):
     hub.asked.clear()
     folder.carrier.bring(ALL)
     assert folder.read(FILE, 0, len(DATA)) == DATA and not [line for line in hub.asked if line.startswith("GET")]
+
+
+def test_a_whole_file_in_one_answer_is_kept_piece_by_piece(hub, opened):
+    hub.honours_ranges, folder = False, opened()
+    folder.read(FILE, 2_000_000, 5)
+    assert max(file.stat().st_size for file in folder.path.rglob("*") if file.is_file()) < 700_000
 
 
 def test_the_token_does_not_follow_a_redirect_and_an_expired_link_is_renewed(hub, opened):
@@ -247,6 +270,42 @@ def test_a_peer_whose_disk_has_rotted_is_found_out(opened, with_hub):
         with pytest.raises(TransferError, match="from desk, does not match"):
             folder.carrier.bring(ALL)
         assert not folder.held(FILE)
+
+
+def test_a_sound_peer_is_not_blamed_for_earlier_bytes(opened):
+    sha256 = hashlib.sha256(DATA).hexdigest()
+    opened(Peer(ALL[FILE], bytes(len(DATA)), sha256), with_hub=False).carrier.bring({FILE: [range(1000)]})
+    (folder := opened(Peer(ALL[FILE], DATA, sha256), with_hub=False)).carrier.bring(ALL)
+    assert folder.read(FILE, 0, len(DATA)) == DATA
+
+
+def test_a_download_by_commit_is_found_by_programs_that_ask_for_main(hub, tmp_path):
+    HubSource.of(ModelName("org/m", COMMIT), tmp_path / "cache", Hasty()).download("config.json")
+    assert (tmp_path / "cache/models--org--m/refs/main").read_text() == COMMIT
+
+
+def test_a_store_on_a_disk_without_links_works(opened, tmp_path, monkeypatch):
+    def link(path, target, real=Path.symlink_to):
+        if path.is_relative_to(tmp_path / "store"):
+            raise OSError(errno.EPERM, "Operation not permitted")
+        real(path, target)
+
+    monkeypatch.setattr(Path, "symlink_to", link)
+    (folder := opened()).carrier.bring(ALL)
+    assert folder.read_json("config.json") == {} and (folder.path / FILE).read_bytes() == DATA
+
+
+def test_files_that_go_on_to_another_disk_need_room_one_at_a_time(hub, opened, tmp_path, monkeypatch):
+    (tmp_path / "repo/model-2.safetensors").write_bytes(DATA[::-1])
+    folder, wanted = opened(), ALL | {"model-2.safetensors": ALL[FILE]}
+    assert folder.has("model-2.safetensors")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(7_000_000))
+    with pytest.raises(DiskError):
+        folder.carrier.bring(wanted)
+    monkeypatch.setattr(HubSource, "is_on_another_disk", lambda *_: True)
+    sizes, hub.spoil = [], lambda data: sizes.append(folder.own_bytes()) or data
+    folder.carrier.bring(wanted)
+    assert max(sizes) <= len(DATA) and not folder.in_pieces()
 
 
 def test_free_space_is_checked_before_any_byte(hub, opened, monkeypatch):

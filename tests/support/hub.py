@@ -29,6 +29,8 @@ class Hub(ThreadingHTTPServer):
         self.asked, self.tokens, self.sent_bytes = [], set(), 0
         self.honours_ranges, self.cdn = True, None  # another Hub, to which large files are redirected
         self.refusals = []  # a status for each of the next GETs of a large file
+        self.wait = {"Retry-After": 1}
+        self.redirects_head = True  # the real one does not, for a client that could use its Xet store
         self.spoil = lambda data: data  # each block of one
         self.stall_after, self.stalled, self.go_on = None, threading.Event(), threading.Event()
         self._lock = threading.Lock()
@@ -68,13 +70,13 @@ class Handler(BaseHTTPRequestHandler):
             )
         size, is_large = file.stat().st_size, name.endswith(_LARGE)
         told = {"X-Repo-Commit": commit, "ETag": f'"{_etag(file, file.stat().st_mtime_ns)}"'}
-        if is_large and hub.cdn:
+        if is_large and hub.cdn and (self.command == "GET" or hub.redirects_head):
             return self.answer(
                 302, told | {"Location": hub.cdn.url + self.path, "X-Linked-Etag": told["ETag"], "X-Linked-Size": size}
             )
         if is_large and self.command == "GET":
             with suppress(IndexError):
-                return self.answer(hub.refusals.pop(0), {"Retry-After": 1})
+                return self.answer(hub.refusals.pop(0), hub.wait)
         first, end, asked = 0, size, re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
         if is_range := asked and hub.honours_ranges:
             first, end = int(asked[1]), min(int(asked[2] or size) + 1, size)
