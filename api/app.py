@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from api import limits, page, status
+from api import limits, status
 from api.anthropic import routes as anthropic
 from api.anthropic.replies import error_body as anthropic_error
 from api.errors import Failure, Kind
@@ -18,6 +18,9 @@ from api.ollama import routes as ollama
 from api.ollama.replies import error_body as ollama_error
 from api.openai import routes as openai
 from api.openai.errors import error_body as openai_error
+from api.page import routes as page
+from api.page.files import FILES, serve_file
+from api.page.home import HOME, Home
 from api.responses import routes as responses
 from api.responses.memory import Memory
 from api.routing import openapi
@@ -26,17 +29,20 @@ from api.service import MAY_DOWNLOAD, SERVICE, Service
 ROUTES = [*openai.route, *responses.route, *anthropic.route, *ollama.route, *status.route]
 _BASE_URLS = " The base URL ends in /v1 for OpenAI's clients, and in the port for Anthropic's and Ollama's."
 _CONNECTIONS = web.AppKey("connections", limits.Connections)
-_NEEDS_NO_KEY = {*page.FILES, "/health"}
+_NEEDS_NO_KEY = {*FILES, "/health"}
 
 
-def make_app(service: Service, guard: Guard) -> web.Application:
+def make_app(service: Service, guard: Guard, home: Home | None = None) -> web.Application:
+    """Without `home`, it has the API and no page."""
     connections = limits.Connections()
     app = web.Application(middlewares=[connections.track, _report_failures, _check_caller])
     app[SERVICE], app[GUARD], app[_CONNECTIONS] = service, guard, connections
     app[responses.MEMORY] = Memory()
     app.on_response_prepare.append(_allow_listed_origin)
-    app.add_routes([web.get(path, page.serve_file) for path in page.FILES])
     app.add_routes([web.get("/openapi.json", _openapi), *(route.for_aiohttp() for route in ROUTES)])
+    if home:
+        app[HOME] = home
+        app.add_routes([*(web.get(path, serve_file) for path in FILES), *(route.for_aiohttp() for route in page.route)])
     return app
 
 
@@ -97,10 +103,13 @@ async def _check_caller(request: web.Request, handler: Handler) -> web.StreamRes
             Kind.NO_KEY,
             "The API key is missing or wrong. `node start` prints it; send it as `Authorization: Bearer KEY`.",
         )
+    if request.path.startswith(page.PREFIX):
+        page.check_caller(request)
     MAY_DOWNLOAD.set(guard.knows(request))
     return await handler(request)
 
 
 async def _allow_listed_origin(request: web.Request, response: web.StreamResponse) -> None:
-    if (origin := request.headers.get("Origin")) and request.app[GUARD].lists(origin):
+    origin = request.headers.get("Origin")
+    if origin and request.app[GUARD].lists(origin) and not request.path.startswith(page.PREFIX):
         response.headers.update({"Access-Control-Allow-Origin": origin, "Vary": "Origin"})

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 from typing import TypeVar
 
@@ -24,7 +25,7 @@ class Route:
     handler: Handler  # its docstring is its summary, and the type of its `body`, if it has one, is what it takes
     dialect: str
 
-    @property
+    @cached_property
     def body(self) -> type[Body] | None:
         body: type[Body] | None = inspect.get_annotations(self.handler).get("body")
         return body

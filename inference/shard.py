@@ -1,6 +1,6 @@
 """A contiguous range of a model's layers, loaded. It makes no decisions: it runs the steps that it is given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -28,6 +28,7 @@ class Shard:
         kv_tokens: int,
         slots: int = 0,
         adapters: Sequence[Lora] = (),
+        on_layer: Callable[[], None] = lambda: None,
     ) -> None:
         self._backend = backend = AdaptedBackend(backend, checkpoint, adapters)
         self._spec = spec = checkpoint.spec
@@ -41,7 +42,11 @@ class Shard:
         family = FAMILIES[spec.family]
         if layers.start == 0:  # first, while there is room to stage the largest matrices
             self._ends = family.ends(loader(spec.layers))
-        self._layers = tuple(family.layer(loader(index), spec.blocks[index]) for index in layers)
+        loaded = []
+        for index in layers:
+            loaded.append(family.layer(loader(index), spec.blocks[index]))
+            on_layer()
+        self._layers = tuple(loaded)
         self._ropes = {attention.rope for attention in spec.attentions}
 
     def forward(self, step: Step) -> Step:

@@ -1,6 +1,7 @@
 """The routes that only the node's owner reaches, through the control socket, beside the ordinary API."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 
 from aiohttp import web
 
@@ -8,10 +9,8 @@ from api.app import make_app
 from api.body import Body, read_body
 from api.guard import Guard
 from download.library import Library
-from networking.errors import NetworkError
-from networking.pairing import INVITE_S
 from node.diagnosis import Finding, diagnose
-from node.failures import as_failure
+from node.failures import as_failures
 from node.gateway.gateway import Gateway
 from node.hardware import Offer
 from node.presence import Presence
@@ -40,15 +39,12 @@ def make_control_app(
     api_key: str | None,
     offer: Offer,
 ) -> web.Application:
-    async def peer_addresses() -> list[str]:
-        return list((await presence.network()).membership.own.addresses)
-
     async def about(_: web.Request) -> web.Response:
         folders = [str(folder) for folder in [*library.named.values(), *library.models_dirs]]
         return web.json_response(
             {
                 "urls": urls(),
-                "peers": await peer_addresses(),
+                "peers": await presence.addresses(),
                 "model_folders": folders,
                 "layers_dir": str(library.store),
                 "api_key": api_key,
@@ -63,7 +59,7 @@ def make_control_app(
 
     async def shelves(_: web.Request) -> web.Response:
         entries = await in_background(peers.inventories)
-        return web.json_response({"entries": [vars(entry) | {"node": name} for name, entry in entries]})
+        return web.json_response({"entries": [(name, asdict(entry)) for name, entry in entries]})
 
     async def pull(request: web.Request) -> web.Response:
         body = await read_body(request, _Pull)
@@ -76,15 +72,12 @@ def make_control_app(
         return web.json_response({})
 
     async def invite(_: web.Request) -> web.Response:
-        code = await presence.invite()
-        return web.json_response({"code": str(code), "expires_in_s": INVITE_S, "peers": await peer_addresses()})
+        return web.json_response(await presence.invite())
 
     async def join(request: web.Request) -> web.Response:
         body = await read_body(request, _Join)
-        try:
+        with as_failures():
             await presence.join(body.code, body.peer)
-        except NetworkError as error:
-            raise as_failure(error) from error
         return web.json_response(await service.cluster())
 
     app = make_app(service, Guard(api_key=None, private=True))  # the socket's folder is private to the user

@@ -12,6 +12,7 @@ from aiohttp import web
 
 from api.app import make_app, serving
 from api.guard import Guard
+from download.places import Copy
 from networking.addresses import Scope
 from node import report
 from node.bandwidth import bandwidth
@@ -31,12 +32,13 @@ from node.lifeline import when_parent_ends
 from node.listening import Listener
 from node.models.catalog import Catalog
 from node.models.drafts import Drafts
-from node.models.examination import Entry, inventory
 from node.models.fetcher import Fetcher
 from node.models.files import Files
 from node.models.holdings import Holdings
+from node.models.inventory import Entry, inventory
 from node.models.options import ModelOptions
 from node.models.sharing import Sharing
+from node.page.household import Household
 from node.presence import Presence
 from node.resources import allow_many_open_files, default_threads, disk_cache_bytes, probe_memory
 from node.settings import Settings
@@ -104,13 +106,16 @@ async def _run(settings: Settings, asked_to_stop: asyncio.Event, stop: Callable[
         shelf = Shelf(by_name, preloader, models.aliases, settings.context)
         gateway = Gateway(directory, by_name, shelf, preloader, keeper)
 
-        def entries() -> list[Entry]:
+        def entries() -> dict[Copy, Entry]:
             devices = [device for node in directory.nodes() for device in node.devices()]
-            return list(inventory(models.library, files, devices).values())
+            return inventory(models.library, files, devices, settings.context)
 
         presence = Presence(settings, scope, state, slot.peers_file, directory, FilesService(sharing, entries))
         # A port that the user chose is bound before a default could move onto it.
         listener = Listener(scope, settings.api_port) if settings.api_port and not settings.no_api else None
+
+        def urls() -> list[str]:
+            return listener.urls if listener else []
 
         group = await stack.enter_async_context(asyncio.TaskGroup())
         group.create_task(presence.run())
@@ -119,12 +124,11 @@ async def _run(settings: Settings, asked_to_stop: asyncio.Event, stop: Callable[
         if not settings.no_api:
             listener = listener or Listener(scope, settings.api_port)
             origins = frozenset(origin.lower().rstrip("/") for origin in settings.allowed_origins)
-            public = await stack.enter_async_context(serving(make_app(gateway, Guard(api_key, origins))))
+            home = Household(gateway, by_name, presence, peers, entries, urls, models, settings)
+            await stack.enter_async_context(aclosing(home))
+            public = await stack.enter_async_context(serving(make_app(gateway, Guard(api_key, origins), home)))
             await listener.start(public)
             group.create_task(listener.follow(public, lambda: presence.scope))
-
-        def urls() -> list[str]:
-            return listener.urls if listener else []
 
         control = make_control_app(gateway, presence, peers, settings, urls, models.library, api_key, offer)
         await web.UnixSite(await stack.enter_async_context(serving(control)), slot.socket).start()

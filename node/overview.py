@@ -13,7 +13,7 @@ def overview(directory: NetworkDirectory, survey: Survey, waiting: Mapping[str, 
     """`waiting` has the models that are wanted and may have no plan, with the reason where one was refused or lost."""
     models: dict[str, dict[str, Any]] = {}
     for deployment in [*survey.running(), *survey.deployments()]:  # a plan that runs hides one that failed
-        models.setdefault(deployment.blueprint.model.name, _model(deployment))
+        models.setdefault(deployment.blueprint.model.name, _model(deployment, survey))
     for name, refusal in waiting.items():
         if refusal and models.get(name, {}).get("state") is State.FAILED:
             models[name]["reason"] = refusal.message  # which is newer than the plan's own failure
@@ -61,8 +61,14 @@ def _node(node: Node, survey: Survey) -> dict[str, Any]:
     }
 
 
-def _model(deployment: Deployment) -> dict[str, Any]:
+def _model(deployment: Deployment, survey: Survey) -> dict[str, Any]:
     blueprint, plan, tally = deployment.blueprint, deployment.blueprint.plan, deployment.tally
+    loaded_layers = {
+        (node.id, lease.pool): lease.loaded_layers
+        for node, status in survey.statuses.items()
+        for lease in status.leases
+        if lease.plan_id == plan.id
+    }
     return {
         "id": deployment.blueprint.model.name,
         "state": deployment.state,
@@ -71,6 +77,7 @@ def _model(deployment: Deployment) -> dict[str, Any]:
         "requests": deployment.requests,
         "adapters": [adapter.name for adapter in deployment.blueprint.model.adapters],
         "plan": plan.id,
+        "spread": blueprint.wishes.spread,
         "dtype": blueprint.dtype,
         "draft": blueprint.draft.name if blueprint.draft else "auto" if blueprint.wishes.speculate else "off",
         "decode": {key: value for key, value in vars(tally).items() if key != "stage_s"},
@@ -80,6 +87,7 @@ def _model(deployment: Deployment) -> dict[str, Any]:
                 "name": s.node_name,
                 "pool": s.pool,
                 "layers": [s.layers.start, s.layers.stop],
+                "loaded_layers": loaded_layers.get(s.key, 0),
                 "memory_bytes": s.memory_bytes,
                 "decode_s": seconds,
             }

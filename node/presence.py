@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -88,7 +89,7 @@ class Presence:
                 await asyncio.sleep(_REBIND_S)
                 self.scope, port = self._current_scope(), self._settings.peer_port
 
-    async def invite(self) -> pairing.Code:
+    async def invite(self) -> dict[str, Any]:
         """A new invite replaces the last."""
         if self._settings.open:
             raise Failure(
@@ -98,7 +99,10 @@ class Presence:
         port = (await self.network()).port
         invite = pairing.Invite(self._key(), self.scope, port)
         self._invitation = asyncio.create_task(invite.serve())
-        return invite.code
+        return {"code": str(invite.code), "expires_in_s": pairing.INVITE_S, "peers": await self.addresses()}
+
+    async def addresses(self) -> list[str]:
+        return list((await self.network()).membership.own.addresses)
 
     async def join(self, code: str, peer: str | None) -> None:
         self._require_own_key()

@@ -47,5 +47,6 @@ class Settings:
     open: bool
     api_key: str | None
     no_api_key: bool
+    no_page_pairing: bool
     allowed_origins: Sequence[str]
     supervised: bool  # by `demo` or `chat`: say little, and end when they do

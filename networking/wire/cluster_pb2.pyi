@@ -98,7 +98,7 @@ class Stage(_message.Message):
     def __init__(self, node_id: _Optional[str] = ..., node_name: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., pool: _Optional[str] = ...) -> None: ...
 
 class Blueprint(_message.Message):
-    __slots__ = ("plan_id", "model", "stages", "context", "kv_tokens", "reason", "spread", "requested_context", "speculate", "draft", "slots", "dtype")
+    __slots__ = ("plan_id", "model", "stages", "context", "kv_tokens", "reason", "spread", "requested_context", "speculate", "draft", "slots", "dtype", "switches")
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +111,7 @@ class Blueprint(_message.Message):
     DRAFT_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SWITCHES_FIELD_NUMBER: _ClassVar[int]
     plan_id: str
     model: Model
     stages: _containers.RepeatedCompositeFieldContainer[Stage]
@@ -123,7 +124,8 @@ class Blueprint(_message.Message):
     draft: Model
     slots: int
     dtype: str
-    def __init__(self, plan_id: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., context: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., reason: _Optional[str] = ..., spread: _Optional[bool] = ..., requested_context: _Optional[int] = ..., speculate: _Optional[bool] = ..., draft: _Optional[_Union[Model, _Mapping]] = ..., slots: _Optional[int] = ..., dtype: _Optional[str] = ...) -> None: ...
+    switches: int
+    def __init__(self, plan_id: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., context: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., reason: _Optional[str] = ..., spread: _Optional[bool] = ..., requested_context: _Optional[int] = ..., speculate: _Optional[bool] = ..., draft: _Optional[_Union[Model, _Mapping]] = ..., slots: _Optional[int] = ..., dtype: _Optional[str] = ..., switches: _Optional[int] = ...) -> None: ...
 
 class PlanId(_message.Message):
     __slots__ = ("id",)
@@ -190,14 +192,16 @@ class Link(_message.Message):
     def __init__(self, round_trip_s: _Optional[float] = ..., bytes_per_s: _Optional[float] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("plan_id", "pool", "memory_bytes")
+    __slots__ = ("plan_id", "pool", "memory_bytes", "loaded_layers")
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LOADED_LAYERS_FIELD_NUMBER: _ClassVar[int]
     plan_id: str
     pool: str
     memory_bytes: int
-    def __init__(self, plan_id: _Optional[str] = ..., pool: _Optional[str] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
+    loaded_layers: int
+    def __init__(self, plan_id: _Optional[str] = ..., pool: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., loaded_layers: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("leases", "deployments", "bytes_per_s", "links", "members", "leaving", "unwanted", "ceilings", "transfers")

@@ -83,8 +83,18 @@ class Chunk(_message.Message):
     crc32: int
     def __init__(self, data: _Optional[bytes] = ..., crc32: _Optional[int] = ...) -> None: ...
 
+class Choice(_message.Message):
+    __slots__ = ("tag", "memory_bytes", "context")
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    tag: str
+    memory_bytes: int
+    context: int
+    def __init__(self, tag: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[int] = ...) -> None: ...
+
 class Entry(_message.Message):
-    __slots__ = ("id", "size_bytes", "stored_bytes", "format", "problem", "layers", "fits")
+    __slots__ = ("id", "size_bytes", "stored_bytes", "format", "problem", "layers", "fits", "kind", "choices")
     ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +102,8 @@ class Entry(_message.Message):
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     FITS_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
     id: str
     size_bytes: int
     stored_bytes: int
@@ -99,7 +111,9 @@ class Entry(_message.Message):
     problem: str
     layers: str
     fits: bool
-    def __init__(self, id: _Optional[str] = ..., size_bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., format: _Optional[str] = ..., problem: _Optional[str] = ..., layers: _Optional[str] = ..., fits: _Optional[bool] = ...) -> None: ...
+    kind: str
+    choices: _containers.RepeatedCompositeFieldContainer[Choice]
+    def __init__(self, id: _Optional[str] = ..., size_bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., format: _Optional[str] = ..., problem: _Optional[str] = ..., layers: _Optional[str] = ..., fits: _Optional[bool] = ..., kind: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ...) -> None: ...
 
 class Entries(_message.Message):
     __slots__ = ("entries",)

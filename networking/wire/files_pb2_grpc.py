@@ -69,7 +69,7 @@ class FilesServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Inventory(self, request, context):
-        """for `node models`; it takes no names
+        """for `node models` and the page; it takes no names
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

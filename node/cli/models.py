@@ -31,8 +31,8 @@ def models(
 
     Example: node models --models-dir ~/models
     """
-    from node.models.examination import inventory
     from node.models.files import Files
+    from node.models.inventory import Entry, inventory, listed
     from node.models.options import ModelOptions
     from node.resources import offered_bytes, probe_memory
 
@@ -41,30 +41,14 @@ def models(
     with options.as_failures():
         own = ModelOptions.of(places_of(client, state_dir, models_dir, layers_dir))
         here = inventory(own.library, Files(own), devices)
-    entries: list[Json] = [{"path": str(copy.path), "node": devices[0].name} | vars(e) for copy, e in here.items()]
-    entries = _by_model(entries, client.call("/control/shelves")["entries"] if client else [])
+    elsewhere = client.call("/control/shelves")["entries"] if client else []
+    entries = listed(here, devices[0].name, [(name, Entry.from_json(entry)) for name, entry in elsewhere])
     if as_json:
         say(json.dumps({"models": entries}, indent=2))
     elif entries:
         _print_table(entries)
     else:
         say(f"No models in {own.library.places()}. `node pull MODEL` fetches one.")
-
-
-def _by_model(here: list[Json], elsewhere: list[Json]) -> list[Json]:
-    """A row for each copy here, and one for each model that only others have."""
-    rows = list(here)
-    for entry in sorted(elsewhere, key=lambda entry: bool(entry["problem"])):
-        if all(row["id"] != entry["id"] for row in rows):
-            rows.append(entry | {"path": None})
-    listed = []
-    for row in rows:
-        holders = [*[row] * bool(row["path"]), *(entry for entry in elsewhere if entry["id"] == row["id"])]
-        nodes = [{"name": one["node"], "layers": one["layers"], "stored_bytes": one["stored_bytes"]} for one in holders]
-        listed.append(
-            {key: row[key] for key in ("id", "path", "size_bytes", "format", "problem", "fits")} | {"nodes": nodes}
-        )
-    return listed
 
 
 def _print_table(entries: list[Json]) -> None:

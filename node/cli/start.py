@@ -67,6 +67,9 @@ def start(
         str | None, option("--api-key", "For other devices. Default: made once and kept.", metavar="K")
     ] = None,
     no_api_key: Annotated[bool, option("--no-api-key", "Let other devices use the API without a key.")] = False,
+    no_page_pairing: Annotated[
+        bool, option("--no-page-pairing", "Pair only with `node invite` and `node join`, not from the page.")
+    ] = False,
     allow_origin: Annotated[
         list[str] | None, option("--allow-origin", "Let pages from this origin call the API. Repeatable.", metavar="O")
     ] = None,
@@ -119,6 +122,7 @@ def start(
         open=is_open,
         api_key=api_key,
         no_api_key=no_api_key,
+        no_page_pairing=no_page_pairing,
         allowed_origins=allow_origin or (),
         supervised=supervised,
     )

@@ -60,12 +60,11 @@ def decide(
     for deployment in current:
         old = deployment.blueprint
         if wishes.context is None or old.plan.context >= wanted_context(costs, wishes.context):
-            wishes = Wishes(
-                old.wishes.context or wishes.context, old.wishes.spread or wishes.spread, old.wishes.speculate
-            )
+            wishes = replace(old.wishes, context=old.wishes.context or wishes.context).spread_as(wishes)
             if not old.model.lacks(model):
-                # A working model is not taken down for a download, unless its owner asked for every node.
-                devices = survey.free_memory(able if wishes.spread else holders, [deployment])
+                # A working model is not taken down for a download, unless its owner has said where it is to run.
+                is_told = wishes.spread or wishes.switches > old.wishes.switches
+                devices = survey.free_memory(able if is_told else holders, [deployment])
                 return _adopt_or_improve(plan_id, deployment, demand, wishes, survey, devices)
 
     context = choose_context(able, costs, wishes.context)
@@ -123,7 +122,7 @@ def _adopt_or_improve(
         if wishes.spread
         else is_clearly_faster(plan, old.plan, devices, costs)
     )
-    if not helps and plan.context == old.plan.context:
+    if not helps and plan.context == old.plan.context and wishes.switches == old.wishes.switches:
         return Adopt(old, final=True)
     if deployment.idle:
         return Deploy(_blueprint(demand, plan, wishes, survey), [deployment])

@@ -11,7 +11,7 @@ from node.cluster.driver import Driver
 from node.cluster.peer import Directory, Workshop
 from node.cluster.shortages import OutOfMemory, Shortages
 from node.cluster.stage import Stage
-from node.cluster.values import Blueprint, Holding, Hop, Lease, Model, Node, Status
+from node.cluster.values import Blueprint, Holding, Hop, Model, Node, Status
 
 _FAILURE_SHOWN_S = 60
 _UNWANTED_S = 10  # long enough for every keeper to see it
@@ -31,7 +31,7 @@ class Host:
         for plan_id, driver in list(self._drivers.items()):
             if driver.task.done() and driver.deployment().idle_s > _FAILURE_SHOWN_S:
                 del self._drivers[plan_id]
-        leases = tuple(Lease(plan_id, s.share.pool, s.share.memory_bytes) for (plan_id, _), s in self._stages.items())
+        leases = tuple(stage.lease() for stage in self._stages.values())
         deployments = tuple(driver.deployment() for driver in self._drivers.values())
         members = frozenset(node.id for node in self._directory.nodes())
         now = asyncio.get_running_loop().time()
@@ -93,7 +93,8 @@ class Host:
 
     async def retire(self, plan_id: str, for_good: bool = False) -> bool:
         if driver := self._drivers.get(plan_id):
-            if not driver.failure and not driver.deployment().idle:
+            deployment = driver.deployment()  # only a user may end a load, and then not one that others wait for
+            if not driver.failure and not (deployment.idle or (for_good and not deployment.requests)):
                 return False
             if for_good:
                 self._unwanted_until[driver.blueprint.model.key] = asyncio.get_running_loop().time() + _UNWANTED_S

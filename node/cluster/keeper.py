@@ -45,12 +45,15 @@ class Keeper:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_LOOK_EVERY_S)
+            self._cares = {key: care for key, care in self._cares.items() if key in self._placement.wanted}
             if wanted := dict(self._placement.wanted):
                 survey = await Survey.take(self._directory)
                 for key, demand in wanted.items():
+                    if key not in self._placement.wanted:
+                        continue  # it has been unloaded meanwhile
                     if not await self._look_after(demand, self._cares.setdefault(key, _Care()), survey):
                         del self._cares[key]
-                        if self._placement.wanted[key] is demand:  # else a request has come meanwhile
+                        if self._placement.wanted.get(key) is demand:  # else a request has come meanwhile
                             del self._placement.wanted[key]
 
     async def _look_after(self, demand: Demand, care: _Care, survey: Survey) -> bool:

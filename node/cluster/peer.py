@@ -1,6 +1,6 @@
 """The seams of the cluster logic: other nodes, and this node's workers. Every method may raise `Failure`."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NoReturn, Protocol
 
@@ -84,5 +84,7 @@ class Workshop(Protocol):
 
     def transfers(self) -> tuple[Transfer, ...]: ...
 
-    def worker(self, blueprint: Blueprint, share: Stage) -> AbstractAsyncContextManager[Worker]:
-        """Entering fetches and loads the layers; leaving returns all of their memory."""
+    def worker(
+        self, blueprint: Blueprint, share: Stage, on_layer: Callable[[], None]
+    ) -> AbstractAsyncContextManager[Worker]:
+        """Entering fetches and loads the layers, with a call after each; leaving returns all of their memory."""

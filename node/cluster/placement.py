@@ -26,6 +26,7 @@ class Placement:
         self._directory, self._wishes, self._rng = directory, wishes, rng
         self._locks: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)  # all by model key
         self._latest: dict[object, Blueprint] = {}
+        self._switched: dict[object, Wishes] = {}
         self._settled_among: dict[object, set[Node]] = {}
         self._taught: deque[tuple[str, str]] = deque(maxlen=64)  # ids of plan and lexicon
         self.wanted: dict[object, Demand] = {}  # for the keeper
@@ -63,19 +64,30 @@ class Placement:
             self.wanted[key] = replace(demand)  # a new object, by which the keeper sees that it was asked for again
             return self._latest[key]
 
+    async def switch(self, model: Model, spread: bool) -> None:
+        """The model's next plan, by whichever node, is spread or not, whatever their --spread."""
+        async with self._locks[model.key]:
+            plans = (d.blueprint for d in (await Survey.take(self._directory)).deployments())
+            known = [self._wishes_for(model), *(plan.wishes for plan in plans if plan.model.key == model.key)]
+            self._switched[model.key] = Wishes(spread=spread, switches=1 + max(wishes.switches for wishes in known))
+            self._settled_among.pop(model.key, None)
+
     async def unload(self, model: Model) -> None:
-        for deployment in (await Survey.take(self._directory)).running():
+        for deployment in (await Survey.take(self._directory)).deployments():
             if (blueprint := deployment.blueprint).model.key == model.key:
                 if not await self.driver_of(blueprint).retire(blueprint.plan.id, for_good=True):
                     raise Failure(Kind.BUSY, f"{model.name} is in use. Unload it when it is idle.")
                 self.doubt(blueprint)
+        self.wanted.pop(model.key, None)
 
     async def fetch_shares(self, demand: Demand) -> Plan:
         """Each node gets the layers that it would run if no other model were loaded. Nothing is loaded."""
         survey = await Survey.take(self._directory)
         holdings = await holdings_of(self._directory, survey.statuses, demand.model)
         try:
-            plan = decide("", demand, self._wishes, survey.with_only(demand.model), holdings).blueprint.plan
+            plan = decide(
+                "", demand, self._wishes_for(demand.model), survey.with_only(demand.model), holdings
+            ).blueprint.plan
         except Failure as refusal:
             raise explained(refusal, demand, survey, holdings, []) from None
 
@@ -101,6 +113,11 @@ class Placement:
             async with lock:
                 await self._settle(demand, await Survey.take(self._directory), evict=False)
 
+    def _wishes_for(self, model: Model) -> Wishes:
+        """A switch that was set on another node is remembered too, in case that node is the one to be lost."""
+        wishes, latest = self._wishes.spread_as(self._switched.get(model.key, Wishes())), self._latest.get(model.key)
+        return wishes.spread_as(latest.wishes) if latest and latest.wishes.switches else wishes
+
     async def _settle(self, demand: Demand, survey: Survey, evict: bool) -> None:
         adopted = await self._attempt(demand, survey, evict)
         self._latest[demand.model.key] = adopted.blueprint
@@ -113,8 +130,9 @@ class Placement:
                 adapters = demand.model.adapters + demand.model.lacks(deployment.blueprint.model)[:_ADAPTERS_KEPT]
                 demand = replace(demand, model=replace(demand.model, adapters=adapters))
         holdings = await holdings_of(self._directory, survey.statuses, demand.model)
+        plan_id = f"{self._rng.getrandbits(64):016x}"
         try:
-            decision = decide(f"{self._rng.getrandbits(64):016x}", demand, self._wishes, survey, holdings, evict)
+            decision = decide(plan_id, demand, self._wishes_for(demand.model), survey, holdings, evict)
         except Failure as refusal:
             raise explained(refusal, demand, survey, holdings, self.lost(demand.model, survey)) from None
         if isinstance(decision, Adopt):

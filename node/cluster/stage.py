@@ -8,7 +8,7 @@ from api.errors import Failure, Kind
 from node.cluster.crashes import Crashes
 from node.cluster.peer import Directory, Worker, Workshop
 from node.cluster.shortages import OutOfMemory
-from node.cluster.values import Blueprint, Hop
+from node.cluster.values import Blueprint, Hop, Lease
 from node.failures import as_failure
 
 LEASE_S = 15
@@ -31,9 +31,14 @@ class Stage:
         self._outbox: asyncio.Queue[Hop] = asyncio.Queue()
         self._wanted, self._settled = asyncio.Event(), asyncio.Event()
         self._worker: Worker | None = None
+        self._loaded_layers = 0
         self._failure: Failure | None = None
         self._expires = asyncio.get_running_loop().time() + LEASE_S
         self.task = asyncio.create_task(self._run())
+
+    def lease(self) -> Lease:
+        loaded_layers = len(self.share.layers) if self._worker else self._loaded_layers
+        return Lease(self.blueprint.plan.id, self.share.pool, self.share.memory_bytes, loaded_layers)
 
     def renew(self) -> None:
         if self._failure:
@@ -70,7 +75,7 @@ class Stage:
         await asyncio.sleep(self._crashes.wait_s)
         try:
             async with (
-                self._workshop.worker(self.blueprint, self.share) as worker,
+                self._workshop.worker(self.blueprint, self.share, self._count_layer) as worker,
                 asyncio.TaskGroup() as group,
             ):
                 group.create_task(worker.watch())
@@ -89,6 +94,9 @@ class Stage:
         finally:
             self._worker = None
             self._settled.set()
+
+    def _count_layer(self) -> None:
+        self._loaded_layers += 1
 
     async def _compute(self, worker: Worker) -> None:
         now = asyncio.get_running_loop().time

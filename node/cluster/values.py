@@ -1,7 +1,7 @@
 """What nodes tell each other."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from api.errors import Failure
@@ -81,6 +81,12 @@ class Wishes:
     context: int | None = None
     spread: bool = False
     speculate: bool = True
+    switches: int = 0  # how often a user has set `spread` for this model, which counts for more than any --spread
+
+    def spread_as(self, other: "Wishes") -> "Wishes":
+        """The later switch wins. With none, any node's --spread does."""
+        switches, spread = max((self.switches, self.spread), (other.switches, other.spread))
+        return replace(self, switches=switches, spread=spread)
 
 
 @dataclass(frozen=True)
@@ -143,6 +149,7 @@ class Lease:
     plan_id: str
     pool: str
     memory_bytes: int
+    loaded_layers: int = 0
 
 
 @dataclass(frozen=True)

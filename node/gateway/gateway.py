@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
-from api.errors import Kind
+from api.errors import Failure, Kind
 from api.service import Card, Embeddings, Event, Pulled, Request, Started
 from inference.text.chat import Chat
 from node.cluster.keeper import Keeper
@@ -109,17 +109,20 @@ class Gateway:
         async with self._task():
             return await self._models.pull(await self._catalog.resolve(name), for_cluster)
 
-    async def load(self, name: str | None) -> None:
+    async def load(self, name: str | None, spread: bool | None = None) -> None:
         async with self._task():
-            await self._models.load(await self._catalog.resolve(name or await self._shelf.default_model()))
+            resolved = await self._catalog.resolve(name or await self._shelf.default_model())
+            await self._models.load(resolved, spread=spread)
 
     async def unload(self, name: str | None) -> None:
         async with self._task():
             await self._models.unload(await self._catalog.resolve(name or await self._shelf.default_model()))
 
-    async def cluster(self) -> dict[str, Any]:
+    async def cluster(self, also_waiting: Mapping[str, Failure | None] | None = None) -> dict[str, Any]:
         survey = await Survey.take(self._directory)
-        return overview(self._directory, survey, self._keeper.waiting | self._preloader.waiting)
+        return overview(
+            self._directory, survey, {**self._keeper.waiting, **self._preloader.waiting, **(also_waiting or {})}
+        )
 
     async def metrics(self) -> bytes:
         return self._metrics.render(self._directory.nodes(), await self._directory.host.status())

@@ -10,6 +10,7 @@ from node.cluster.decision import Demand
 from node.cluster.peer import Directory
 from node.cluster.placement import Placement
 from node.cluster.replay import until_loaded
+from node.cluster.survey import Survey
 from node.gateway.encoders import Encoders
 from node.models.catalog import Catalog, OpenEncoder, OpenModel
 from node.models.drafts import Drafts
@@ -68,14 +69,20 @@ class Models:
             raise Failure(Kind.UNAVAILABLE, failure.message) from failure
         return None
 
-    async def load(self, name: ModelName, loras: bool = False) -> None:
+    async def load(self, name: ModelName, loras: bool = False, spread: bool | None = None) -> None:
         model = await self.open(name, loras=loras)
         if isinstance(model, OpenEncoder):
             await self.encoders.embed(model, ["ready"], truncate=True)
-        else:
-            await until_loaded(self.placement, await self.demand_of(model))
+            return
+        if spread is not None:
+            await self.placement.switch(model.demand.model, spread)
+        await until_loaded(self.placement, await self.demand_of(model))
 
     async def unload(self, name: ModelName) -> None:
+        for deployment in (await Survey.take(self.directory)).deployments():
+            if deployment.blueprint.model.name == str(name):  # whose files may all be on other nodes
+                await self.placement.unload(deployment.blueprint.model)
+                return
         model = await self.open(name, fetch=False)
         if isinstance(model, OpenEncoder):
             self.encoders.unload(model)

@@ -92,6 +92,7 @@ def write_blueprint(blueprint: Blueprint) -> wire.Blueprint:
         reason=plan.reason,
         spread=blueprint.wishes.spread,
         requested_context=blueprint.wishes.context,
+        switches=blueprint.wishes.switches,
         speculate=blueprint.wishes.speculate,
         draft=write_model(blueprint.draft) if blueprint.draft else None,
         dtype=blueprint.dtype,
@@ -103,7 +104,7 @@ def read_blueprint(message: wire.Blueprint) -> Blueprint:
         Stage(s.node_id, s.node_name, range(s.first_layer, s.end_layer), s.memory_bytes, s.pool) for s in message.stages
     )
     plan = Plan(message.plan_id, tuple(stages), message.context, message.kv_tokens, message.reason, message.slots)
-    wishes = Wishes(message.requested_context or None, message.spread, message.speculate)
+    wishes = Wishes(message.requested_context or None, message.spread, message.speculate, message.switches)
     draft = read_model(message.draft) if message.HasField("draft") else None
     if message.dtype not in ("f32", "bf16"):
         raise Failure(Kind.INVALID, "A peer named a type of activations that does not exist.")
@@ -151,7 +152,7 @@ def read_status(message: wire.Status) -> Status:
     links = {node_id: Link(link.round_trip_s, link.bytes_per_s) for node_id, link in message.links.items()}
     speed = Speed(dict(message.bytes_per_s), links)
     members, unwanted = frozenset(message.members), frozenset(message.unwanted)
-    leases = tuple(Lease(lease.plan_id, lease.pool, lease.memory_bytes) for lease in message.leases)
+    leases = tuple(Lease(one.plan_id, one.pool, one.memory_bytes, one.loaded_layers) for one in message.leases)
     transfers = tuple(
         Transfer(t.model, t.source, t.done_bytes, t.total_bytes, t.bytes_per_s) for t in message.transfers
     )

@@ -2,10 +2,10 @@
 
 import asyncio
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import asdict, fields
 from functools import partial
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ import grpc
 
 from download.editions import Edition
 from download.errors import DownloadError, PassingError, TransferError
+from download.places import Copy
 from download.ranges import cut, merged
 from download.sources import Listed, Offer
 from networking.channels import open_blocking_channel
@@ -21,8 +22,8 @@ from networking.network import Network
 from networking.wire import cluster_pb2
 from networking.wire import files_pb2 as wire
 from networking.wire.files_pb2_grpc import FilesStub
-from node.models.examination import Entry
 from node.models.fetcher import Offered
+from node.models.inventory import Choice, Entry
 from node.models.sharing import MOST_READ_BYTES, Sharing
 from node.threads import in_background, started
 from node.transport.codec import FAILURE_KEY
@@ -33,7 +34,7 @@ _LISTING_S, _READING_S = 30, 120  # for a disk that hangs; a node that falls sil
 
 
 class FilesService:
-    def __init__(self, sharing: Sharing, inventory: Callable[[], Sequence[Entry]]) -> None:
+    def __init__(self, sharing: Sharing, inventory: Callable[[], Mapping[Copy, Entry]]) -> None:
         self._sharing, self._inventory = sharing, inventory
         self._readers = ThreadPoolExecutor(2)  # its own, so that no request waits for a thread behind a transfer
 
@@ -53,8 +54,8 @@ class FilesService:
 
     async def Inventory(self, _: wire.Names, context: Context) -> wire.Entries:
         async with reporting(context):
-            entries = await in_background(self._inventory) if self._sharing.serves else ()
-            return wire.Entries(entries=[wire.Entry(**vars(entry)) for entry in entries])
+            entries = await in_background(self._inventory) if self._sharing.serves else {}
+            return wire.Entries(entries=[wire.Entry(**asdict(entry)) for entry in entries.values()])
 
 
 class PeerFiles:
@@ -72,8 +73,7 @@ class PeerFiles:
     def inventories(self) -> list[tuple[str, Entry]]:
         def ask(name: str, stub: FilesStub) -> Iterator[tuple[str, Entry]]:
             for one in stub.Inventory(wire.Names(), timeout=_LISTING_S).entries:
-                fits = one.fits if one.HasField("fits") else None
-                yield name, Entry(one.id, one.size_bytes, one.stored_bytes, one.format, one.problem, one.layers, fits)
+                yield name, _read_entry(one)
 
         return list(self._of_each(ask))
 
@@ -140,3 +140,9 @@ def _read_offer(message: wire.Offer) -> Offer:
         for name, one in message.files.items()
     }
     return Offer(edition, files, tuple(message.digests), frozenset(message.parts), message.complete)
+
+
+def _read_entry(message: wire.Entry) -> Entry:
+    told = {field.name: getattr(message, field.name) for field in fields(Entry)}
+    choices = tuple(Choice(one.tag, one.memory_bytes, one.context) for one in message.choices)
+    return Entry(**told | {"fits": message.fits if message.HasField("fits") else None, "choices": choices})

@@ -5,7 +5,7 @@ import os
 import pickle
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -25,7 +25,18 @@ from inference.step import Step
 from node.failures import as_failure
 from node.lifeline import when_parent_ends
 from node.resources import allow_many_open_files
-from node.worker.messages import LENGTH_BYTES, Draft, Embed, Failed, Load, LoadEncoder, Order, Sample, frame
+from node.worker.messages import (
+    LENGTH_BYTES,
+    Draft,
+    Embed,
+    Failed,
+    LayerLoaded,
+    Load,
+    LoadEncoder,
+    Order,
+    Sample,
+    frame,
+)
 
 if TYPE_CHECKING:
     from inference.backends.encoder import Encoder
@@ -39,8 +50,8 @@ class Engine:
     _draft: DraftModel | None = None
     free_bytes: int | None = None  # on its device, before the load
 
-    def __init__(self) -> None:
-        self._constraints = Constraints()
+    def __init__(self, on_layer: Callable[[], None]) -> None:
+        self._constraints, self._on_layer = Constraints(), on_layer
 
     def carry_out(self, order: Order) -> object:
         match order:
@@ -68,7 +79,7 @@ class Engine:
         checkpoint = read_checkpoint(open_folder(order.folder), allow_missing_shards=True)
         adapters = [read_lora(open_folder(path)) for path in order.adapters]
         backend = make_backend(order.precision, order.threads, order.cache_bytes, order.pool, order.dtype)
-        self._shard = Shard(backend, checkpoint, order.layers, order.kv_tokens, order.slots, adapters)
+        self._shard = Shard(backend, checkpoint, order.layers, order.kv_tokens, order.slots, adapters, self._on_layer)
         if order.draft:
             folder, precision, context = order.draft
             with self._dispensable():
@@ -97,7 +108,8 @@ class Engine:
 def main() -> None:
     when_parent_ends(lambda: os._exit(0))
     allow_many_open_files()
-    connection, engine = socket.socket(fileno=int(sys.argv[1])), Engine()
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    engine = Engine(on_layer=lambda: connection.sendall(frame(LayerLoaded())))
     incoming = connection.makefile("rb")
     with suppress(ConnectionError):
         while length := incoming.read(LENGTH_BYTES):

@@ -54,6 +54,11 @@ class Embed:
 
 
 @dataclass(frozen=True)
+class LayerLoaded:
+    """Sent ahead of the answer to `Load`."""
+
+
+@dataclass(frozen=True)
 class Failed:
     kind: Kind
     message: str

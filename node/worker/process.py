@@ -5,7 +5,7 @@ import os
 import pickle
 import signal
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NoReturn
 
@@ -17,7 +17,7 @@ from node.cluster.shortages import OutOfMemory
 from node.cluster.values import Blueprint, Model
 from node.lifeline import python_module
 from node.models.holdings import Holdings
-from node.worker.messages import LENGTH_BYTES, Draft, Failed, Load, LoadEncoder, Order, Sample, frame
+from node.worker.messages import LENGTH_BYTES, Draft, Failed, LayerLoaded, Load, LoadEncoder, Order, Sample, frame
 from node.worker.watchdog import until_stuck
 from partitioning.plan import Stage
 
@@ -60,12 +60,12 @@ class WorkerProcess:
         how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
         raise Failure(Kind.WORKER_LOST, f"The worker process {how}.{hint}")
 
-    async def ask(self, order: Order) -> Any:
+    async def ask(self, order: Order, on_layer: Callable[[], None] = lambda: None) -> Any:
         async with self._turn:
             try:
                 self._writer.write(frame(order))
-                length = int.from_bytes(await self._reader.readexactly(LENGTH_BYTES))
-                result = pickle.loads(await self._reader.readexactly(length))
+                while isinstance(result := await self._receive(), LayerLoaded):
+                    on_layer()
             except (asyncio.IncompleteReadError, ConnectionError):
                 await self.watch()
             except asyncio.CancelledError:  # its answer would go to the next caller
@@ -77,9 +77,15 @@ class WorkerProcess:
             raise Failure(result.kind, result.message)
         return result
 
+    async def _receive(self) -> Any:
+        length = int.from_bytes(await self._reader.readexactly(LENGTH_BYTES))
+        return pickle.loads(await self._reader.readexactly(length))
+
 
 @asynccontextmanager
-async def worker_process(order: Load | LoadEncoder) -> AsyncIterator[WorkerProcess]:
+async def worker_process(
+    order: Load | LoadEncoder, on_layer: Callable[[], None] = lambda: None
+) -> AsyncIterator[WorkerProcess]:
     ours, theirs = socket.socketpair()
     for end in (ours, theirs):  # macOS starts at 8 kB, which would pass a step on in hundreds of turns
         with suppress(OSError):
@@ -99,7 +105,7 @@ async def worker_process(order: Load | LoadEncoder) -> AsyncIterator[WorkerProce
         worker = WorkerProcess(process, reader, writer)
         guard = asyncio.create_task(worker.end_if_stuck())
         try:
-            await worker.ask(order)
+            await worker.ask(order, on_layer)
             yield worker
         finally:
             guard.cancel()
@@ -120,8 +126,10 @@ class ProcessWorkshop:
         await self._holdings.obtain(model, layers)
 
     @asynccontextmanager
-    async def worker(self, blueprint: Blueprint, share: Stage) -> AsyncIterator[WorkerProcess]:
-        async with worker_process(await self._load_order(blueprint, share)) as worker:
+    async def worker(
+        self, blueprint: Blueprint, share: Stage, on_layer: Callable[[], None]
+    ) -> AsyncIterator[WorkerProcess]:
+        async with worker_process(await self._load_order(blueprint, share), on_layer) as worker:
             yield worker
 
     async def _load_order(self, blueprint: Blueprint, share: Stage) -> Load:

@@ -73,7 +73,7 @@ class Home:
         return Holding(DIGESTS)
 
     @asynccontextmanager
-    async def worker(self, blueprint, share):
+    async def worker(self, blueprint, share, on_layer):
         self.loads.append(blueprint.model.name)
         if share.memory_bytes > (free_bytes := self.really_free.get(share.pool, share.memory_bytes)):
             raise OutOfMemory("It ran out of memory.", free_bytes if self.tells_free else None)

@@ -55,7 +55,7 @@ class Workshop:
         return Holding(DIGESTS)
 
     @asynccontextmanager
-    async def worker(self, blueprint, share):
+    async def worker(self, blueprint, share, on_layer):
         self.workers.append(worker := Worker(blueprint, share.layers, self._rng))
         try:
             await worker.work(self._rng.choice([0.1, 0.5, 0.5, 2, 2, 2, 2, 17]))  # some loads outlast any timeout

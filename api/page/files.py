@@ -1,0 +1,30 @@
+"""The page's static files, shipped in the package."""
+
+from pathlib import Path
+
+import aiofiles
+from aiohttp import web
+
+_FOLDER = Path(__file__).parents[1] / "web"
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+# With Trusted Types required and none allowed, the browser refuses to make HTML of any string.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",  # a link in an answer must not cause a lookup
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+FILES = {"/": _FOLDER / "index.html"} | {
+    f"/web/{file.relative_to(_FOLDER).as_posix()}": file for file in _FOLDER.rglob("*") if file.suffix in _TYPES
+}
+
+
+async def serve_file(request: web.Request) -> web.Response:
+    path = FILES[request.path]
+    async with aiofiles.open(path, "rb") as file:
+        return web.Response(body=await file.read(), content_type=_TYPES[path.suffix], charset="utf-8", headers=_HEADERS)

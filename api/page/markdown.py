@@ -1,0 +1,88 @@
+"""Markdown to a tree that the page builds with `createElement`. No HTML is ever made, so none can get through.
+
+A tree is text, or [tag, attributes, children].
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+from markdown_it import MarkdownIt
+from markdown_it.tree import SyntaxTreeNode
+from pygments.lexers import get_lexer_by_name
+from pygments.token import Token
+from pygments.util import ClassNotFound
+
+Tree = str | tuple[str, dict[str, Any], list["Tree"]]
+
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+_SCHEMES = ("http://", "https://", "mailto:")
+_LONGEST_HIGHLIGHTED = 50_000
+_KINDS = {
+    Token.Comment: "comment",
+    Token.Keyword: "keyword",
+    Token.Operator.Word: "keyword",
+    Token.Name.Tag: "keyword",
+    Token.Literal.String: "string",
+    Token.Literal.Number: "number",
+    Token.Name.Function: "name",
+    Token.Name.Class: "name",
+    Token.Name.Builtin: "name",
+    Token.Name.Decorator: "name",
+    Token.Name.Attribute: "name",
+    Token.Generic.Inserted: "added",
+    Token.Generic.Deleted: "removed",
+}
+
+
+def render(text: str) -> dict[str, Any]:
+    """`last_line` is where the last block begins. While an answer grows, the page sends only what follows it."""
+    blocks = SyntaxTreeNode(_PARSER.parse(text)).children
+    last_line = blocks[-1].map[0] if blocks and blocks[-1].map else 0
+    return {"blocks": [tree for block in blocks for tree in _trees(block)], "last_line": last_line}
+
+
+def _trees(node: SyntaxTreeNode) -> Iterator[Tree]:
+    children = [tree for child in node.children for tree in _trees(child)]
+    match node.type:
+        case "text" | "text_special":
+            yield node.content
+        case "softbreak" | "hardbreak":  # models write verse and addresses line by line
+            yield "br", {}, []
+        case "code_inline":
+            yield "code", {}, [node.content]
+        case "fence" | "code_block":
+            language = next(iter(node.info.split()), "")
+            yield "pre", {"language": language}, _highlighted(node.content.removesuffix("\n"), language)
+        case "link" | "image":  # an image would be fetched unasked, and its address can carry the conversation away
+            address = str(node.attrs.get("href") or node.attrs.get("src") or "")
+            if address.lower().startswith(_SCHEMES):
+                yield "a", {"href": address}, children or [address]
+            else:
+                yield from children
+        case "heading":  # the page has the h1
+            yield f"h{min(int(node.tag[1]) + 1, 6)}", {}, children
+        case "ordered_list":
+            yield "ol", {"start": node.attrs.get("start", 1)}, children
+        case "th" | "td":
+            yield node.tag, {"kind": str(node.attrs.get("style", "")).removeprefix("text-align:")}, children
+        case _ if node.hidden or node.type == "inline":
+            yield from children
+        case _:
+            yield node.tag, {}, children
+
+
+@lru_cache(maxsize=32)
+def _highlighted(code: str, language: str) -> list[Tree]:
+    try:
+        lexer = get_lexer_by_name(language, stripnl=False, ensurenl=False)
+    except ClassNotFound:
+        return [code]
+    tokens = list(lexer.get_tokens(code + "\n")) if len(code) <= _LONGEST_HIGHLIGHTED else []
+    if "".join(text for _, text in tokens) != code + "\n":  # what is copied must be what was written
+        return [code]
+    tokens[-1] = tokens[-1][0], tokens[-1][1].removesuffix("\n")
+    runs = groupby(tokens, lambda token: next((kind for base, kind in _KINDS.items() if token[0] in base), ""))
+    texts = ((kind, "".join(text for _, text in run)) for kind, run in runs)
+    return [("span", {"kind": kind}, [text]) if kind else text for kind, text in texts]

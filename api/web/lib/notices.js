@@ -1,0 +1,39 @@
+// Passing news, for the eye and for a screen reader.
+
+import { h, redraw } from "./dom.js";
+import { iconButton } from "./icons.js";
+
+const SHOWN_MS = 6000;
+let shown = [];
+
+export function announce(text) {
+  document.getElementById("spoken").replaceChildren(text);
+}
+
+// A problem stays until it is dismissed. `action` is [label, function].
+export function notify(text, { problem = false, action } = {}) {
+  const notice = { text, problem, action };
+  shown = [...shown.filter((other) => other.text !== text).slice(-2), notice];
+  if (!problem) {
+    announce(text);
+    setTimeout(() => dismiss(notice), action ? 2 * SHOWN_MS : SHOWN_MS);
+  }
+  redraw();
+}
+
+export function complain(error) {
+  notify(error.message, { problem: true });
+}
+
+function dismiss(notice) {
+  shown = shown.filter((other) => other !== notice);
+  redraw();
+}
+
+export function notices() {
+  return h("div", { class: "notices" }, shown.map((notice) =>
+    h("div", { key: notice.text, class: notice.problem ? "notice bad" : "notice", role: notice.problem && "alert" },
+      h("span", { class: "grow" }, notice.text),
+      notice.action && h("button", { onclick: () => { dismiss(notice); notice.action[1](); } }, notice.action[0]),
+      iconButton("close", "Dismiss", () => dismiss(notice)))));
+}

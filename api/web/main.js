@@ -1,0 +1,70 @@
+// Which view is open, and the frame around it.
+
+import { sidebar } from "./chat/sidebar.js";
+import * as store from "./chat/store.js";
+import { chatTools, chatView, openChat } from "./chat/view.js";
+import { cluster, watchCluster } from "./cluster/state.js";
+import { clusterView } from "./cluster/view.js";
+import { access, keyForm, takeKeyFromLink } from "./lib/access.js";
+import { h, mount, redraw } from "./lib/dom.js";
+import { count } from "./lib/format.js";
+import { iconButton } from "./lib/icons.js";
+import { notices } from "./lib/notices.js";
+import { prefs } from "./lib/prefs.js";
+import { applyTheme } from "./lib/theme.js";
+import { refreshShelf } from "./models/shelf.js";
+import { modelsView } from "./models/view.js";
+
+const PANELS = { models: ["Models", modelsView], cluster: ["Cluster", clusterView] };
+let view = "chat";
+let drawerOpen = false;
+
+function followLink() {
+  takeKeyFromLink();
+  const [name, id] = location.hash.slice(1).split("/");
+  view = Object.hasOwn(PANELS, name) ? name : "chat";
+  openChat(name === "chat" && id ? id : prefs.get("open"));
+  drawerOpen = false;
+  refreshShelf();
+  redraw(() => document.querySelector(view === "chat" && matchMedia("(hover: hover)").matches ? "#box" : "h1")?.focus());
+}
+
+function setDrawer(open) {
+  drawerOpen = open;
+  redraw(() => document.querySelector(open ? ".sidebar a" : "#menu").focus());
+}
+
+function clusterChip() {
+  if (!cluster.nodes.length) return null;
+  const troubled = cluster.problem || cluster.models.some((model) => model.state === "failed");
+  const words = cluster.problem ? "Offline" : count(cluster.nodes.length, "device");
+  return h("a", { class: "chip", href: "#cluster" }, h("span", { class: `dot ${troubled ? "failed" : "ready"}` }), words);
+}
+
+function page() {
+  if (access.needed) return keyForm();
+  const [title, body] = PANELS[view] ?? ["Chat", chatView];
+  document.title = `${title} · Hearth`;
+  return h("div", { class: drawerOpen ? "shell drawer-open" : "shell" },
+    sidebar(view, () => drawerOpen && setDrawer(false)),
+    h("div", { class: "veil", onclick: () => setDrawer(false) }),
+    h("main", { inert: drawerOpen },
+      h("header", { class: "bar" },
+        iconButton("menu", "Menu", () => setDrawer(true), { id: "menu", "aria-expanded": String(drawerOpen) }),
+        h("h1", { tabindex: -1, class: view === "chat" ? "unseen" : null }, title),
+        view === "chat" ? chatTools() : h("span", { class: "grow" }),
+        clusterChip()),
+      cluster.problem && h("p", { class: "banner", role: "alert" }, cluster.problem, " This page keeps trying."),
+      h("div", { key: view, class: "view" }, body()),
+      notices()));
+}
+
+applyTheme();
+takeKeyFromLink();
+await store.open();
+mount(document.getElementById("app"), page);
+addEventListener("hashchange", followLink);
+addEventListener("keydown", (event) => event.key === "Escape" && drawerOpen && setDrawer(false));
+matchMedia("(max-width: 800px)").addEventListener("change", () => drawerOpen && setDrawer(false));
+followLink();
+watchCluster(refreshShelf);

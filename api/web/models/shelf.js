@@ -1,0 +1,58 @@
+// The models that the cluster has on disk, and what can be done with one.
+
+import { cluster, refreshCluster } from "../cluster/state.js";
+import { call } from "../lib/api.js";
+import { redraw } from "../lib/dom.js";
+import { complain } from "../lib/notices.js";
+import { prefs } from "../lib/prefs.js";
+
+export const shelf = { known: false, problem: "", models: [], names: [], starters: [], hub: false };
+let asking = false;
+let outdated = false;
+
+export async function refreshShelf() {
+  outdated = true;
+  if (asking) return;
+  for (asking = true; outdated; redraw()) {
+    outdated = false;
+    await call("/page/models").then(
+      (answer) => Object.assign(shelf, answer, { known: true, problem: "" }),
+      (error) => Object.assign(shelf, { problem: error.message }),
+    );
+  }
+  asking = false;
+}
+
+export const withTag = (id, tag) => (tag ? `${id}:${tag}` : id);
+export const bestChoice = (model) => model.choices.find((choice) => choice.context);
+
+// The names that a chat can use, in groups. One that fits only when made smaller has that precision in its name.
+export function chatModels(conversation) {
+  const active = cluster.models.filter((model) => model.state !== "failed").map((model) => model.id).sort();
+  const encoders = new Set(shelf.models.filter((model) => model.kind === "embedding").map((model) => model.id));
+  const stored = shelf.models
+    .filter((model) => model.kind === "adapter" || bestChoice(model))
+    .map((model) => withTag(model.id, bestChoice(model)?.tag));
+  const failed = cluster.models.filter((model) => model.state === "failed" && model.stages.length).map((model) => model.id);
+  const wanted = [conversation.model, prefs.get("model")].filter(isOnDisk);
+  const others = [...new Set([...stored, ...shelf.names, ...failed, ...wanted])].filter((name) => !active.includes(name));
+  return { Loaded: active.filter((name) => !encoders.has(name)), "Loads when asked": others.sort() };
+}
+
+function isOnDisk(name) {
+  return shelf.models.some((model) => model.choices.some(({ tag }) => withTag(model.id, tag) === name));
+}
+
+// The conversation's own, else the last one picked, else the one in use. With "", the node chooses from its disk.
+export function modelFor(conversation) {
+  const wishes = [conversation.model, prefs.get("model")].filter(Boolean);
+  if (!shelf.known) return wishes[0] ?? "";
+  const names = Object.values(chatModels(conversation)).flat();
+  const inUse = cluster.models.map((model) => model.id);
+  const hasOwn = shelf.models.some((model) => model.kind === "chat" && model.nodes[0]?.name === cluster.nodes[0]?.name);
+  return [...wishes, ...inUse].find((name) => names.includes(name)) ?? (hasOwn && names.length > 1 ? "" : names[0] ?? "");
+}
+
+const order = (path, body) => call(path, body).catch(complain).then(refreshCluster);
+export const load = (model, spread) => order("/page/load", { model, spread });
+export const unload = (model) => order("/page/unload", { model }).then(refreshShelf);

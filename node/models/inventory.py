@@ -1,0 +1,130 @@
+"""The models that are on disk, as `node models` and the page list them."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from download.library import Library
+from download.partial import PartialFolder, open_folder
+from download.places import Copy
+from inference.adapters.lora import declared_base, is_adapter
+from inference.checkpoints.checkpoint import Checkpoint
+from inference.errors import EncoderError
+from inference.spec import Precision
+from inference.text.opening import has_tokenizer
+from node.models.demand import costs_of
+from node.models.files import FILE_ERRORS, Files
+from node.models.holdings import describe_layers, describe_share
+from partitioning.plan import Device
+from partitioning.planner import SHORTEST_CONTEXT, choose_context, wanted_context
+
+ENCODER = "sentence-transformers, for embeddings"
+_WORTH_OFFERING = 0.9  # of the size as stored
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A precision at which a model could run."""
+
+    tag: str  # empty for the one in which it is stored
+    memory_bytes: int  # at that context, or else at the shortest
+    context: int  # 0 if it does not fit
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One copy, as `node models` lists it."""
+
+    id: str
+    size_bytes: int  # of the whole model
+    stored_bytes: int
+    format: str = ""
+    problem: str = ""
+    layers: str = "all"
+    fits: bool | None = None  # on the devices that were given; None where that cannot be said
+    kind: str = "chat"  # or "embedding" or "adapter"
+    choices: tuple[Choice, ...] = ()
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Entry":
+        return cls(**fields | {"choices": tuple(Choice(**choice) for choice in fields["choices"])})
+
+
+def inventory(
+    library: Library, files: Files, devices: Sequence[Device], context: int | None = None
+) -> dict[Copy, Entry]:
+    entries = {}
+    for copy in library.copies():
+        folder = open_folder(copy.path)
+        entry = Entry(copy.name, sum(size for _, size, _ in folder.stamp()), folder.stored_bytes())
+        try:
+            if is_adapter(folder):
+                base = declared_base(folder) or "an unnamed base"
+                entry = replace(entry, kind="adapter", format=f"{files.lora(copy).format} for {base}")
+            else:
+                entry = _of_model(entry, copy, files, devices, context)
+        except EncoderError:
+            entry = replace(entry, kind="embedding", format=ENCODER, problem=_encoder_problem(files, copy))
+        except FILE_ERRORS as error:
+            entry = replace(entry, problem=str(error), layers="none")
+        entries[copy] = entry
+    # A download leaves its small files in the cache, which is no broken copy.
+    begun = {(copy.repo, copy.commit) for copy in entries if isinstance(open_folder(copy.path), PartialFolder)}
+    return {
+        copy: entry
+        for copy, entry in entries.items()
+        if not (entry.problem and (copy.repo, copy.commit) in begun and copy.commit in copy.path.parts)
+    }
+
+
+def _of_model(entry: Entry, copy: Copy, files: Files, devices: Sequence[Device], context: int | None) -> Entry:
+    checkpoint, held = files.checkpoint(copy), files.held_parts(copy)
+    problem = describe_share(checkpoint, held) if checkpoint.missing_files else ""
+    if not problem and not has_tokenizer(open_folder(copy.path)):
+        problem = "It has no tokenizer, so this node can run its layers but not take its requests."
+    layers = "all" if len(held) == len(checkpoint.parts) else describe_layers(checkpoint, held)
+    choices = choices_of(checkpoint, devices, context)
+    return replace(
+        entry, format=checkpoint.format, problem=problem, layers=layers, fits=bool(choices[0].context), choices=choices
+    )
+
+
+def _encoder_problem(files: Files, copy: Copy) -> str:
+    try:
+        files.encoder(copy)
+    except FILE_ERRORS as error:
+        return str(error)
+    return ""
+
+
+def choices_of(checkpoint: Checkpoint, devices: Sequence[Device], context: int | None) -> tuple[Choice, ...]:
+    """As stored, then each lighter one."""
+
+    def choice(tag: str, precision: Precision) -> Choice:
+        costs = costs_of(checkpoint, precision)
+        granted = choose_context(devices, costs, context) or 0
+        tokens = granted or wanted_context(costs, context or SHORTEST_CONTEXT)
+        return Choice(tag, (costs.on(devices[0]) if devices else costs).total_bytes(tokens), granted)
+
+    def weight_bytes(precision: Precision) -> int:
+        return sum(layer.weight_bytes for layer in costs_of(checkpoint, precision).layers)
+
+    most_bytes = _WORTH_OFFERING * weight_bytes(checkpoint.precision)
+    lighter = (tag for tag in (Precision.BF16, Precision.Q8, Precision.Q4) if weight_bytes(tag) < most_bytes)
+    return choice("", checkpoint.precision), *(choice(tag.value, tag) for tag in lighter)
+
+
+def listed(here: dict[Copy, Entry], own_name: str, elsewhere: Sequence[tuple[str, Entry]]) -> list[dict[str, Any]]:
+    """A row for each copy here, and one for each model that only other nodes have."""
+    rows: list[tuple[str | None, Entry]] = [(str(copy.path), entry) for copy, entry in here.items()]
+    for _, entry in sorted(elsewhere, key=lambda held: bool(held[1].problem)):
+        if all(row.id != entry.id for _, row in rows):
+            rows.append((None, entry))
+
+    def in_full(path: str | None, row: Entry) -> dict[str, Any]:
+        holders = [*[(own_name, row)] * bool(path), *(held for held in elsewhere if held[1].id == row.id)]
+        nodes = [{"name": name, "layers": one.layers, "stored_bytes": one.stored_bytes} for name, one in holders]
+        facts = {key: value for key, value in asdict(row).items() if key not in ("layers", "stored_bytes")}
+        return facts | {"path": path, "nodes": nodes}
+
+    return [in_full(path, row) for path, row in rows]
