@@ -137,8 +137,8 @@ async def _run(settings: Settings, asked_to_stop: asyncio.Event, stop: Callable[
         settled = asyncio.gather(measuring, asyncio.sleep(0 if alone else _FINDING_PEERS_S))
         loading = [group.create_task(preloader.run(settled)), group.create_task(keeper.run())]
         if not settings.supervised:
-            report.print_welcome(name, offer, urls(), api_key, network.membership.own.addresses, settings.open)
-            group.create_task(report.print_changes(gateway))
+            report.print_welcome(name, offer, urls(), api_key, network.membership.own.addresses, settings)
+            group.create_task(report.show_changes(gateway))
 
         await asked_to_stop.wait()
         for task in loading:

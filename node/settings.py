@@ -29,6 +29,7 @@ class ModelSettings:
 @dataclass(frozen=True)
 class Settings:
     state_dir: Path
+    config_file: Path | None  # if any of these may have come from one
     name: str | None
     models: ModelSettings
     backend: str

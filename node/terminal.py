@@ -5,6 +5,7 @@ import os
 import re
 import stat
 import sys
+from contextlib import suppress
 from typing import Any
 
 from partitioning.plan import label
@@ -28,15 +29,23 @@ def may_show_keys() -> bool:
     return sys.stdout.isatty() or stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
 
 
-def log_to_terminal(level: int) -> None:
-    class Plain(logging.Formatter):
-        def format(self, record: logging.LogRecord) -> str:
-            return plain(super().format(record))
+def is_redrawable() -> bool:
+    """Whether the output is a terminal that can move its cursor, and that is not busy with another job."""
+    try:
+        return os.tcgetpgrp(1) == os.getpgrp() and os.environ.get("TERM", "dumb") not in ("dumb", "unknown", "")
+    except OSError:
+        return False
 
-    handler = logging.StreamHandler(sys.stdout if level <= logging.INFO else sys.stderr)
-    handler.setFormatter(Plain())
+
+def log_to_terminal(level: int) -> None:
+    class Plain(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            stream = sys.stdout if level <= logging.INFO else sys.stderr  # which a live view replaces
+            with suppress(OSError):
+                print(plain(self.format(record)), file=stream, flush=True)
+
     logger = logging.getLogger("hearth")
-    logger.addHandler(handler)
+    logger.addHandler(Plain())
     logger.setLevel(level)
     logger.propagate = False
 

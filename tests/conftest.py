@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 for variable in [name for name in os.environ if name.startswith("HEARTH_")]:
     del os.environ[variable]
 os.environ["HEARTH_DISK_CACHE"] = "off"  # nor the tests' models fill the developer's disk
-os.environ["OLLAMA_MODELS"] = os.devnull
+os.environ["OLLAMA_MODELS"] = os.environ["HEARTH_CONFIG"] = os.devnull
 os.environ["HEARTH_BACKEND"] = "cpu"  # on a machine with a GPU too, unless a test says otherwise
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

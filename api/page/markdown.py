@@ -11,7 +11,7 @@ from typing import Any
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 from pygments.lexers import get_lexer_by_name
-from pygments.token import Token
+from pygments.token import Token, is_token_subtype
 from pygments.util import ClassNotFound
 
 Tree = str | tuple[str, dict[str, Any], list["Tree"]]
@@ -83,6 +83,10 @@ def _highlighted(code: str, language: str) -> list[Tree]:
     if "".join(text for _, text in tokens) != code + "\n":  # what is copied must be what was written
         return [code]
     tokens[-1] = tokens[-1][0], tokens[-1][1].removesuffix("\n")
-    runs = groupby(tokens, lambda token: next((kind for base, kind in _KINDS.items() if token[0] in base), ""))
+    runs = groupby(tokens, lambda token: _kind_of(token[0]))
     texts = ((kind, "".join(text for _, text in run)) for kind, run in runs)
     return [("span", {"kind": kind}, [text]) if kind else text for kind, text in texts]
+
+
+def _kind_of(token_type: Any) -> str:
+    return next((kind for base, kind in _KINDS.items() if is_token_subtype(token_type, base)), "")

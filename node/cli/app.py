@@ -1,5 +1,6 @@
 """The commands, and the one place where a failure becomes a message and an exit status."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -8,11 +9,12 @@ import typer
 
 from api.errors import Failure
 from node.cli import bench, chat, check, demo, doctor, models, pairing, start, status
+from node.cli.config import Configured
 from node.terminal import plain
 
 app = typer.Typer(
-    help="Run a language model across the computers in your home.",
-    epilog="Every option is also an environment variable: --state-dir is HEARTH_STATE_DIR.",
+    help="Run a language model across the computers in your home.\n\nExample: node demo",
+    epilog="Every option is also an environment variable (--state-dir is HEARTH_STATE_DIR) and a key of --config.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -32,7 +34,7 @@ for command in (
     pairing.join,
     pairing.leave,
 ):
-    app.command()(command)
+    app.command(cls=Configured)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -60,7 +62,20 @@ def main() -> None:
     os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # only the system's resolver knows `attic.local`
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    _forgive_streams()
     try:
         app()
+    except OSError as error:  # such as a full disk behind `>`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush would fail again
+        sys.exit(f"Error: {plain(str(error))}")
     except Failure as failure:
         sys.exit(f"Error: {plain(failure.message)}")
+
+
+def _forgive_streams() -> None:
+    """A closed stream is an empty one, and a character that an encoding lacks is replaced."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if (stream := getattr(sys, name)) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")

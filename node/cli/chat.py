@@ -1,7 +1,8 @@
 """`node chat`."""
 
 import sys
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from itertools import chain, islice
 from typing import Annotated
 
@@ -9,18 +10,27 @@ import typer
 
 from api.errors import Failure, Kind
 from node.cli.children import some_node
-from node.cli.client import Client, Json
+from node.cli.client import Client
+from node.cli.history import Conversation, History
 from node.cli.options import DEFAULT_STATE_DIR, OfflineOption, StateDirOption, option
 from node.cli.progress import showing_downloads
 from node.settings import STARTER_MODEL
-from node.terminal import plain, say
+from node.terminal import is_redrawable, one_line, plain, say
 
 _TEMPERATURE = 0.6  # the API's own default, 1, makes small models ramble
+_LISTED = 20
+_HELP = (
+    "/new starts afresh, /chats lists earlier ones, /open N goes on with one. Ctrl-C stops an answer, Ctrl-D leaves."
+)
+
+Keep = Callable[[Conversation], None]
 
 
 def chat(
     model: Annotated[str | None, typer.Argument(help="Default: the loaded model, else one on disk.")] = None,
     prompt: Annotated[str | None, option("--prompt", "Answer this and exit.", "-p")] = None,
+    go_on: Annotated[bool, option("--continue", "Go on with the last conversation.", "-c")] = False,
+    no_history: Annotated[bool, option("--no-history", "Do not keep this conversation.")] = False,
     offline: OfflineOption = False,
     state_dir: StateDirOption = DEFAULT_STATE_DIR,
 ) -> None:
@@ -28,54 +38,114 @@ def chat(
 
     Example: node chat HuggingFaceTB/SmolLM2-360M-Instruct:q8 -p "Why is the sky blue?"
     """
+    if prompt is None and not sys.stdin.isatty():
+        prompt = sys.stdin.read()
+    history = History(state_dir, _note)
+    conversation = (next(history.latest_first(), None) if go_on else None) or Conversation(None)
+    is_kept = not no_history and (go_on or prompt is None)  # a script's questions leave nothing behind
+    keep: Keep = history.save if is_kept else lambda _: None
     with some_node(state_dir, model, offline) as (client, name):
-        if name is None and all(entry.get("embedding") for entry in client.call("/v1/models")["data"]):
-            name = STARTER_MODEL
-            _note(f"No model is on this machine yet; asking for {name}.")
-        if prompt is None and sys.stdin.isatty():
-            _converse(client, name)
+        conversation.model = name or conversation.model
+        if not conversation.model and all(entry.get("embedding") for entry in client.call("/v1/models")["data"]):
+            conversation.model = STARTER_MODEL
+            _note(f"No model is on this machine yet; asking for {STARTER_MODEL}.")
+        if prompt is None:
+            _converse(client, conversation, history, keep)
         else:
-            _answer(client, name, [{"role": "user", "content": sys.stdin.read() if prompt is None else prompt}])
+            _ask(client, conversation, prompt, keep)
 
 
-def _converse(client: Client, model: str | None) -> None:
-    with suppress(ImportError):
-        import readline  # noqa: F401  (gives `input` editing and history)
-    _note("Ctrl-C stops an answer, /new starts afresh, and Ctrl-D leaves.")
-    messages: list[Json] = []
+def _converse(client: Client, conversation: Conversation, history: History, keep: Keep) -> None:
+    listed = list(islice(history.latest_first(), _LISTED))
+    _edit_lines([question for earlier in reversed(listed) for question in earlier.questions])
+    _note(_HELP)
+    _show(conversation)
     while True:
         try:
-            line = input("\nYou: ").strip()
+            say()
+            line = input("You: ").strip()
         except (EOFError, KeyboardInterrupt):
             say()
             return
-        if line == "/new":
-            messages = []
-        elif line:
-            question = {"role": "user", "content": line}
-            try:
-                model, text = _answer(client, model, [*messages, question])
-                messages += [question, {"role": "assistant", "content": text}]
-            except KeyboardInterrupt:
-                _note("\nStopped; that exchange is left out of the conversation.")
-            except Failure as failure:
-                _note(failure.message + (" Type /new to start afresh." if failure.kind is Kind.TOO_LONG else ""))
+        match line.split():
+            case []:
+                pass
+            case ["/exit" | "/quit" | "/bye"]:
+                return
+            case ["/new"]:
+                conversation = Conversation(conversation.model)
+            case ["/chats"]:
+                listed = list(islice(history.latest_first(), _LISTED))
+                titles = (f"{n:>3}  {one_line(one.messages[0]['content'])[:70]}" for n, one in enumerate(listed, 1))
+                say("\n".join(titles) or "There are none yet.")
+            case ["/open", number] if number in map(str, range(1, len(listed) + 1)):
+                model, conversation = conversation.model, listed[int(number) - 1]
+                conversation.model = model or conversation.model
+                _show(conversation)
+            case ["/help" | "/?" | "/open"] | ["/open", _]:
+                _note(_HELP)
+            case _:
+                say()
+                try:
+                    _ask(client, conversation, line, keep)
+                except KeyboardInterrupt:
+                    _note("Stopped.")
+                except Failure as failure:
+                    _note(failure.message + (" Type /new to start afresh." if failure.kind is Kind.TOO_LONG else ""))
 
 
-def _answer(client: Client, model: str | None, messages: list[Json]) -> tuple[str | None, str]:
-    """Print the answer as it comes. Returns the model that gave it, and its text."""
-    text = ""
-    chunks = client.stream("/v1/chat/completions", {"model": model, "messages": messages, "temperature": _TEMPERATURE})
-    with showing_downloads(client):
-        first = list(islice(chunks, 1))
-    for chunk in chain(first, chunks):
-        model, piece = chunk["model"], chunk["choices"][0]["delta"].get("content", "")
-        if "warning" in chunk and len(messages) == 1:
-            _note(chunk["warning"])
-        say(piece, end="")
-        text += piece
-    say()
-    return model, text
+def _edit_lines(earlier: list[str]) -> None:
+    """Gives `input` editing, and earlier questions on the up arrow."""
+    with suppress(ImportError):
+        import readline
+
+        if "libedit" not in (readline.__doc__ or ""):
+            readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one question
+        for question in earlier:
+            readline.add_history(plain(question).encode(errors="replace").decode())
+
+
+def _ask(client: Client, conversation: Conversation, question: str, keep: Keep) -> None:
+    """Prints the answer as it comes. Whatever came of it joins the conversation, even if it is cut short."""
+    messages, text = [*conversation.messages, {"role": "user", "content": question}], ""
+    body = {"model": conversation.model, "messages": messages, "temperature": _TEMPERATURE}
+    try:
+        with closing(client.stream("/v1/chat/completions", body)) as chunks, ExitStack() as stack:
+            with showing_downloads(client):
+                first = list(islice(chunks, 1))
+            if first and "warning" in first[0] and len(messages) == 1:
+                _note(first[0]["warning"])
+            write, think = _writer(stack)
+            for chunk in chain(first, chunks):
+                conversation.model, delta = chunk["model"], chunk["choices"][0]["delta"]
+                if delta.get("reasoning_content"):
+                    think()
+                text += (piece := delta.get("content", ""))
+                write(piece)
+    finally:
+        if text:
+            conversation.messages = [*messages, {"role": "assistant", "content": text}]
+            keep(conversation)
+
+
+def _writer(stack: ExitStack) -> tuple[Callable[[str], None], Callable[[], None]]:
+    """The ways to add to an answer, and to show that the model is reasoning. A program gets the text as it is."""
+    if is_redrawable():
+        from node.cli.typesetting import Typeset
+
+        typeset = stack.enter_context(Typeset())
+        return typeset.write, typeset.think
+    stack.callback(say)
+    return lambda piece: say(piece, end=""), lambda: None
+
+
+def _show(conversation: Conversation) -> None:
+    for message in conversation.messages:
+        if message["role"] == "user":
+            say(f"\nYou: {message['content']}\n")
+        else:
+            with ExitStack() as stack:
+                _writer(stack)[0](message["content"])
 
 
 def _note(text: str) -> None:

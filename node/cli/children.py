@@ -9,35 +9,42 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from api.errors import Failure, Kind
+from node.cli import config
 from node.cli.client import Client
-from node.cli.options import as_failures
+from node.cli.options import as_failures, variable_of
 from node.lifeline import python_module
 from node.settings import LAYERS, ModelSettings
 
 _STOP_S = 15
-# The user's other HEARTH_ variables describe their own node, and would pull these into its cluster or onto its ports.
+# The user's other options describe their own node, and would pull these into its cluster or onto its ports.
 _INHERITED = (
-    "HEARTH_BACKEND",
-    "HEARTH_CACHE_DIR",
-    "HEARTH_DISK_CACHE",
-    "HEARTH_DRAFT",
-    "HEARTH_ISA",
-    "HEARTH_MEMORY",
-    "HEARTH_THREADS",
-    "HEARTH_CONTEXT",
-    "HEARTH_MODELS_DIR",
-    "HEARTH_LAYERS_DIR",
-    "HEARTH_SOURCES",
-    "HEARTH_LORA",
-    "HEARTH_ALIAS",
-    "HEARTH_CHAT_TEMPLATE",
-    "HEARTH_TRUST_REMOTE_CODE",
+    "backend",
+    "disk-cache",
+    "draft",
+    "memory",
+    "threads",
+    "context",
+    "models-dir",
+    "layers-dir",
+    "sources",
+    "lora",
+    "alias",
+    "chat-template",
+    "trust-remote-code",
 )
+_VARIABLES = {*map(variable_of, _INHERITED), "HEARTH_CACHE_DIR", "HEARTH_ISA"}
+
+
+def _configured(*options: str) -> list[str]:
+    """What the config file says for `start`, where no variable overrides it."""
+    unset = [option for option in options if not os.environ.get(variable_of(option))]
+    return config.in_use.arguments("start", unset) if config.in_use else []
 
 
 @contextmanager
 def child_node(state_dir: Path, arguments: Sequence[str], cluster_key: str | None = None) -> Iterator[Client]:
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("HEARTH_") or k in _INHERITED}
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("HEARTH_") or k in _VARIABLES}
+    environment["HEARTH_CONFIG"] = os.devnull
     if cluster_key:
         environment["HEARTH_CLUSTER_KEY"] = cluster_key  # arguments are visible to every user
     command = [
@@ -49,6 +56,7 @@ def child_node(state_dir: Path, arguments: Sequence[str], cluster_key: str | Non
         "--no-mdns",
         "--peer-port",
         "0",
+        *_configured(*_INHERITED),
     ]
     before = Client.find(state_dir)
     process = subprocess.Popen(
@@ -80,9 +88,11 @@ def some_node(
 
     with as_failures():
         options = ModelOptions.of(ModelSettings([model] if model else []))
+    if not (layers_dir or os.environ.get("HEARTH_LAYERS_DIR") or _configured("layers-dir")):
+        layers_dir = state_dir / LAYERS  # not the temporary folder, so that a download resumes
     arguments = [
         "--no-api",
-        f"--layers-dir={layers_dir or os.environ.get('HEARTH_LAYERS_DIR') or state_dir / LAYERS}",  # so that it resumes
+        *([f"--layers-dir={layers_dir}"] if layers_dir else []),
         *(["--offline"] * offline),
         *(["--model", model] if model and options.library.named else []),
     ]

@@ -2,7 +2,7 @@
 
 import json
 import socket
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
@@ -40,7 +40,7 @@ class Client:
         with self._response(route, body, timeout_s) as response:
             return _checked(response.read())
 
-    def stream(self, route: str, body: Json) -> Iterator[Json]:
+    def stream(self, route: str, body: Json) -> Generator[Json, None, None]:
         with self._response(route, body | {"stream": True}, timeout_s=None) as response:
             if response.status != 200:
                 _checked(response.read())

@@ -11,10 +11,13 @@ from node import settings
 DEFAULT_STATE_DIR = settings.DEFAULT_STATE_DIR
 
 
+def variable_of(name: str) -> str:
+    return "HEARTH_" + name.removeprefix("--").replace("-", "_").upper()
+
+
 def option(flag: str, text: str, *short: str, **more: Any) -> Any:
-    """Every option is also the environment variable HEARTH_<OPTION>."""
-    variable = "HEARTH_" + flag.removeprefix("--").replace("-", "_").upper()
-    return typer.Option(flag, *short, envvar=variable, help=text, show_envvar=False, **more)
+    """Every option is also an environment variable."""
+    return typer.Option(flag, *short, envvar=variable_of(flag), help=text, show_envvar=False, **more)
 
 
 StateDirOption = Annotated[Path, option("--state-dir", "Where identity and keys live.", metavar="DIR")]

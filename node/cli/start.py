@@ -4,7 +4,7 @@ import logging
 from typing import Annotated
 
 from api.errors import Failure, Kind
-from node.cli import options
+from node.cli import config, options
 from node.cli.options import as_failures, option
 from node.settings import LAYERS, ModelSettings, Settings
 from node.terminal import log_to_terminal
@@ -93,6 +93,7 @@ def start(
     draft = {"auto": "auto", "off": "off", "none": "off"}.get(draft.lower(), draft)
     settings = Settings(
         state_dir=state_dir,
+        config_file=config.in_use.file if config.in_use and config.in_use.values["start"] else None,
         name=name,
         models=ModelSettings(
             model or (),

@@ -47,7 +47,7 @@ class Entry:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Entry":
-        return cls(**fields | {"choices": tuple(Choice(**choice) for choice in fields["choices"])})
+        return replace(cls(**fields), choices=tuple(Choice(**choice) for choice in fields["choices"]))
 
 
 def inventory(

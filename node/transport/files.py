@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import TypeVar
 
@@ -145,4 +145,4 @@ def _read_offer(message: wire.Offer) -> Offer:
 def _read_entry(message: wire.Entry) -> Entry:
     told = {field.name: getattr(message, field.name) for field in fields(Entry)}
     choices = tuple(Choice(one.tag, one.memory_bytes, one.context) for one in message.choices)
-    return Entry(**told | {"fits": message.fits if message.HasField("fits") else None, "choices": choices})
+    return replace(Entry(**told), fits=message.fits if message.HasField("fits") else None, choices=choices)

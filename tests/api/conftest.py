@@ -60,6 +60,11 @@ class Scripted:
 
     unload = load
 
+    urls = ("http://192.0.2.7:8415",)
+
+    async def invite(self, caller):
+        return {"code": "12345"}
+
     async def cluster(self):
         return {}
 
@@ -70,7 +75,7 @@ class Scripted:
 @pytest.fixture
 async def service():
     service = Scripted()
-    service.app = make_app(service, Guard("secret", frozenset({"http://app.example"})))
+    service.app = make_app(service, Guard("secret", frozenset({"http://app.example"})), service)
     async with serving(service.app) as runner:
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         service.port = runner.addresses[0][1]

@@ -5,8 +5,8 @@ import json
 import openai
 import pytest
 
-from api import page
 from api.errors import Failure, Kind
+from api.page.files import FILES
 from api.service import Started
 from inference.text.chat import Chat, Message
 from inference.text.speech.parts import Text
@@ -112,7 +112,7 @@ async def test_every_route_but_the_page_and_health_needs_the_key_from_elsewhere(
         path = route.resource.canonical.format(name="org/m", id="x")
         for key in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer sécret"}):
             response = await http.request(route.method, path, headers=REMOTE | key)
-            assert (response.status == 401) == (path not in {*page.FILES, "/health"}), path
+            assert (response.status == 401) == (path not in {*FILES, "/health"}), path
     assert await (await http.get("/health", headers=REMOTE)).json() == {"status": "unavailable"}
     health = await http.get("/health", headers=REMOTE | {"Authorization": "Bearer secret"})
     assert (health.status, (await health.json())["reason"]) == (503, "attic is gone")

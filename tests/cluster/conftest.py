@@ -1,6 +1,8 @@
 import pytest
 
+from tests.support.browser import chromium
 from tests.support.hub import stand_in_hub
+from tests.support.models import make_tiny
 from tests.support.nodes import Lab
 
 
@@ -14,3 +16,17 @@ def lab(tmp_path):
 def hub():
     with stand_in_hub() as hub:
         yield hub
+
+
+@pytest.fixture
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="session")
+def shelf(tmp_path_factory):
+    """A folder with a model that never ends its answer."""
+    folder = tmp_path_factory.mktemp("shelf")
+    make_tiny(folder / "endless", max_position_embeddings=32768, eos_token_id=None)
+    return folder

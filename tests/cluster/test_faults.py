@@ -13,16 +13,8 @@ import psutil
 import pytest
 
 from node.cli.client import Client
-from tests.support.models import make_tiny
 from tests.support.namespaces import firewall, home_network
 from tests.support.nodes import Lab, alive, wait_for, wait_until_formed
-
-
-@pytest.fixture(scope="module")
-def shelf(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shelf")
-    make_tiny(folder / "endless", max_position_embeddings=32768, eos_token_id=None)
-    return folder
 
 
 def stream(node, model, length, when_under_way=lambda: None, prompt="Once"):

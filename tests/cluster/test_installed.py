@@ -27,5 +27,5 @@ def test_a_built_wheel_serves_a_model_and_its_page(lab, tiny):
     assert "wire version" in run(lab.folder / "venv/bin/hearth", "--version")
     demo = lab.run("demo", [lab.folder / "venv/bin/node", "demo", "--nodes", 2, "--model", f"{tiny}:q4"])
     assert demo.ask("").usage.completion_tokens == 12 and len(demo.layers("tiny:q4")) == 2
-    for path in ("/", "/web/chat.js"):
-        assert b"message" in urllib.request.urlopen(demo.url + path).read()
+    for file in (ROOT / "api/web").rglob("*.*"):
+        assert urllib.request.urlopen(f"{demo.url}/{file.relative_to(ROOT / 'api')}").read() == file.read_bytes()

@@ -1,0 +1,111 @@
+"""Real Chromium. Every page is watched: a script error, a breach of the policy or a request elsewhere fails the test."""
+
+import json
+import re
+import shlex
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True}
+
+expect.set_options(timeout=90_000)
+
+
+class Browser:
+    def __init__(self, browser):
+        self._browser, self.faults = browser, []
+
+    def open(self, url, **options):
+        """In a profile of its own."""
+        context, host = self._browser.new_context(**options), urlsplit(url).netloc
+        context.set_default_timeout(90_000)
+
+        def check_request(request):
+            if urlsplit(request.url.removeprefix("blob:")).netloc != host:
+                self.faults.append(f"a request to {request.url}")
+
+        def check_message(message):
+            if message.type == "error" and not message.text.startswith("Failed to load resource"):
+                self.faults.append(message.text)
+
+        context.on("request", check_request)
+        context.on("console", check_message)
+        context.on("weberror", lambda fault: self.faults.append(fault.error.stack or str(fault.error)))
+        context.on("dialog", lambda dialog: (self.faults.append(dialog.message), dialog.dismiss()))
+        page = context.new_page()
+        page.goto(url)
+        return page
+
+
+@contextmanager
+def chromium(namespace=None):
+    if not CHROMIUM:
+        pytest.skip("Chromium is not on PATH")
+    with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
+        program = CHROMIUM
+        if namespace:  # Playwright drives it through pipes, which reach in there
+            program = Path(folder) / "chromium"
+            program.write_text(f'#!/bin/sh\nexec ip netns exec {namespace} {shlex.quote(CHROMIUM)} "$@"\n')
+            program.chmod(0o755)
+        flags = [
+            "--no-proxy-server",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost, EXCLUDE 10.77.0.*",
+        ]
+        browser = Browser(playwright.chromium.launch(executable_path=program, args=flags))
+        yield browser
+        assert not browser.faults
+
+
+def button(within, name):
+    return within.get_by_role("button", name=name, exact=True)
+
+
+def section(page, name):
+    return page.get_by_role("region", name=name, exact=True)
+
+
+def go_to(page, name):
+    if page.viewport_size["width"] <= 800:
+        button(page, "Menu").click()
+    page.get_by_role("navigation").get_by_role("link", name=name, exact=True).click()
+
+
+def send(page, text):
+    page.get_by_label("Message", exact=True).fill(text)
+    page.get_by_label("Message", exact=True).press("Enter")
+
+
+def answered(page):
+    """The last answer, once it has ended."""
+    answer = page.locator("article").last
+    expect(button(answer, "Regenerate")).to_be_enabled()
+    return answer
+
+
+def configure(page, **fields):
+    button(page, "Chat settings").click()
+    for label, value in fields.items():
+        page.get_by_label(re.compile(f"^{label}")).fill(str(value))
+    button(page, "Save").click()
+
+
+def put_words_in(page, content, reasoning=""):
+    """No small model says what a test needs, so its answer is replaced. The node still renders it."""
+    deltas = [{"reasoning_content": reasoning}, {"content": content}]
+    chunks = [{"model": "tiny", "choices": [{"delta": delta, "finish_reason": "stop"}]} for delta in deltas]
+    body = "".join(f"data: {event}\n\n" for event in [*map(json.dumps, chunks), "[DONE]"])
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body, content_type="text/event-stream"))
+
+
+def fits_its_width(page):
+    return page.evaluate(
+        "[document.documentElement, ...document.querySelectorAll('.scroll, .bar, dialog')]"
+        ".every((one) => one.scrollWidth <= one.clientWidth)"
+    )
