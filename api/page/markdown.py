@@ -37,10 +37,15 @@ _KINDS = {
 
 
 def render(text: str) -> dict[str, Any]:
-    """`last_line` is where the last block begins. While an answer grows, the page sends only what follows it."""
+    """The first `settled` blocks end before `line`, and no further text can change them."""
     blocks = SyntaxTreeNode(_PARSER.parse(text)).children
-    last_line = blocks[-1].map[0] if blocks and blocks[-1].map else 0
-    return {"blocks": [tree for block in blocks for tree in _trees(block)], "last_line": last_line}
+    # Half a line may yet turn out to belong to the block before it, as "2" does once it is "2. item".
+    starts = [block.map[0] for block in blocks if block.map and block.map[0] < text.count("\n")] or [0]
+    return {
+        "blocks": [tree for block in blocks for tree in _trees(block)],
+        "settled": len(starts) - 1,
+        "line": starts[-1],
+    }
 
 
 def _trees(node: SyntaxTreeNode) -> Iterator[Tree]:

@@ -37,7 +37,7 @@ class Typesetter:
                 if not reply.endswith(b"\n"):  # also when cancelled, or its reply would go to the next caller
                     await self.aclose()
         rendered: dict[str, Any] = (
-            json.loads(reply) if reply.endswith(b"\n") else {"blocks": [["p", {}, [text]]], "last_line": 0}
+            json.loads(reply) if reply.endswith(b"\n") else {"blocks": [["p", {}, [text]]], "settled": 0, "line": 0}
         )
         return rendered
 

@@ -4,8 +4,11 @@ import json
 
 import openai
 import pytest
+from aiohttp.test_utils import TestClient, TestServer
 
+from api.app import make_app
 from api.errors import Failure, Kind
+from api.guard import Guard
 from api.page.files import FILES
 from api.service import Started
 from inference.text.chat import Chat, Message
@@ -145,3 +148,17 @@ async def test_the_own_page_home_names_and_listed_origins_are_let_in(http):
             method, CHAT, json=HELLO | {"stream": True}, headers={"Origin": "http://app.example"}
         )
         assert response.ok and response.headers["Access-Control-Allow-Origin"] == "http://app.example"
+
+
+async def test_the_pages_own_routes_are_closed_to_other_sites_even_listed_ones(http):
+    assert (await http.post("/page/invite")).status == 403
+    assert (await http.post("/page/invite", headers={"X-Hearth-Page": "1"})).status == 200
+    for method in ("OPTIONS", "GET"):
+        response = await http.request(method, "/page/connect", headers={"Origin": "http://app.example"})
+        assert "Access-Control-Allow-Origin" not in response.headers and "secret" not in await response.text()
+
+
+async def test_without_a_key_only_the_nodes_machine_can_pair(service):
+    async with TestClient(TestServer(make_app(service, Guard(None, frozenset()), service))) as client:
+        for headers, status in (({}, 200), (REMOTE, 403)):
+            assert (await client.post("/page/invite", headers=headers | {"X-Hearth-Page": "1"})).status == status

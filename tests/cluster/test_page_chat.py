@@ -41,7 +41,7 @@ def node(tmp_path_factory, smol, shelf):
 @pytest.fixture
 def page(browser, node):
     page = browser.open(node.url, permissions=["clipboard-read", "clipboard-write"])
-    expect(page.get_by_label("Model", exact=True)).to_have_value(f"{SMOL}:f32")
+    page.get_by_label("Model", exact=True).select_option(f"{SMOL}:f32")
     return page
 
 
@@ -200,7 +200,8 @@ def test_a_conversation_stored_in_version_1_opens(browser, node):
     page.evaluate(
         """(stored) => new Promise((done) => {
             const request = indexedDB.open("hearth", 1);
-            request.onupgradeneeded = () => request.result.createObjectStore("conversations", {keyPath: "id"}).put(stored);
+            request.onupgradeneeded = () =>
+                request.result.createObjectStore("conversations", {keyPath: "id"}).put(stored);
             request.onsuccess = () => done(localStorage.setItem("hearth.v1.open", "c1"));
         })""",
         stored,

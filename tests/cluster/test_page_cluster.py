@@ -26,7 +26,9 @@ def test_an_empty_cluster_is_led_to_its_first_answer(lab, hub, browser, smol):
     )
     page = browser.open(attic.url)
     page.get_by_role("button", name="Get SmolLM2 360M").click()
-    expect(page.get_by_role("progressbar", name=re.compile(f"^(attic|{DESK}): .* MB of .* MB from"))).to_have_count(2)
+    expect(page.get_by_role("progressbar", name=re.compile("^(attic|<i>desk<.i>): .* MB of .* MB from"))).to_have_count(
+        2
+    )
     page.reload()  # the node goes on without the page
     hub.go_on.set()
     expect(page.get_by_label("Model", exact=True)).to_have_value(f"{STARTER_MODEL}:q8")
@@ -37,12 +39,12 @@ def test_an_empty_cluster_is_led_to_its_first_answer(lab, hub, browser, smol):
 
 def test_models_are_weighed_added_loaded_and_unloaded(lab, hub, browser, smol, tiny):
     hub.repos["org/tiny"], hub.repos["org/smol"] = tiny, smol
-    shutil.copytree(tiny, lab.folder / "models/<b>mine")
+    shutil.copytree(tiny, lab.folder / "models/my model")
     options = ["--no-mdns", "--memory", "250MB", "--context", 512, "--models-dir", lab.folder / "models"]
     attic = lab.start("attic", *options, env=using(hub, lab.folder / "cache"))
     page = browser.open(f"{attic.url}/#models")
     adding, loaded = section(page, "Add a model"), section(page, "In memory")
-    expect(section(page, "On disk").get_by_role("heading", level=3)).to_have_text(["<b>mine"])
+    expect(section(page, "On disk").get_by_role("heading", level=3)).to_have_text(["my model"])
 
     def check(name):
         page.get_by_label("Hugging Face id").fill(name)

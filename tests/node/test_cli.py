@@ -1,8 +1,11 @@
 import os
+import re
+import shlex
 import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import typer.main
@@ -79,3 +82,28 @@ def test_a_mistake_gets_its_remedy_and_no_traceback(tmp_path, arguments, words):
 
 def test_a_name_cannot_forge_a_line():
     assert "\n" not in members_line({"nodes": [{"name": "a\nAPI key: x", "pools": [{"id": "cpu", "memory_bytes": 1}]}]})
+
+
+def test_every_help_has_an_example_that_parses():
+    group = typer.main.get_command(app)
+    assert "Example: node demo" in hearth("--help").stdout
+    for name, command in group.commands.items():
+        program, word, *arguments = shlex.split(command.help.partition("Example: ")[2])
+        assert (program, word) == ("node", name)
+        command.make_context(name, arguments, parent=typer.Context(group))
+
+
+def test_the_reference_has_the_commands_and_options_of_help_and_no_others():
+    text, commands = (Path(__file__).parents[2] / "docs/commands.md").read_text(), typer.main.get_command(app).commands
+
+    def flags(words):
+        return set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", words))
+
+    def offered(command):
+        return {param.opts[0] for param in command.params if param.opts[0].startswith("--") and not param.hidden}
+
+    rows = dict(re.findall(r"^\| `([a-z]+)([^|]*)` \|", text.partition("\n## ")[0], re.MULTILINE))
+    rows["start"] = " ".join(re.findall(r"^\| (`--.*?) \| ", text, re.MULTILINE))
+    assert set(rows) == set(commands)
+    for name, command in commands.items():
+        assert flags(rows[name]) | {"--state-dir", "--config"} == offered(command), name

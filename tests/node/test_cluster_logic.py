@@ -152,6 +152,17 @@ async def test_a_node_that_joins_restores_a_shortened_context_but_not_a_chosen_o
     assert [token.id async for token in tokens_of(gateway, demand("short"), longer) if token] == [100]
 
 
+async def test_the_latest_switch_decides_whether_a_model_is_spread_on_every_node(home):
+    home.add("a", 9000)
+    home.add("b", 9000)
+    gateways = home.gateway(spread=True), home.gateway()
+    for gateway, spread in [(0, False), (1, True), (1, False), (0, True)]:
+        await gateways[gateway].switch(demand("m").model, spread)
+        for asker in (gateways[gateway], *gateways, home.gateway(spread=not spread)):
+            assert await ask(asker, "m") == [1, 2, 3]
+            assert await home.layouts() == [("m", 1024, 1 + spread)]
+
+
 async def test_a_node_that_missed_the_survey_gets_its_share_later(home, monkeypatch):
     async def silent():
         raise Failure(Kind.PLAN_LOST, "no answer in time")

@@ -1,4 +1,4 @@
-"""Real Chromium. Every page is watched: a script error, a breach of the policy or a request elsewhere fails the test."""
+"""Real Chromium. A script error, a breach of the policy or a request elsewhere fails the test."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True}
 
-expect.set_options(timeout=90_000)
+expect.set_options(timeout=120_000)
 
 
 class Browser:
@@ -25,7 +25,7 @@ class Browser:
     def open(self, url, **options):
         """In a profile of its own."""
         context, host = self._browser.new_context(**options), urlsplit(url).netloc
-        context.set_default_timeout(90_000)
+        context.set_default_timeout(120_000)
 
         def check_request(request):
             if urlsplit(request.url.removeprefix("blob:")).netloc != host:

@@ -9,7 +9,10 @@ import { conversations, save, writing } from "./store.js";
 
 const SAVE_EVERY_MS = 1000;
 const DRAW_EVERY_MS = 40;
+const LEAVING_MS = 5000;
 const warned = new Set();
+let leftAt = -Infinity; // a browser cuts the stream as it leaves the page, which is no fault of the node
+addEventListener("beforeunload", () => { leftAt = performance.now(); });
 
 export async function answer(conversation, questionId, model) {
   const body = { model, messages: promptFor(conversation, questionId), ...fieldsOf(conversation) };
@@ -24,6 +27,7 @@ export async function answer(conversation, questionId, model) {
     await receive(job, body);
     announce(message.content);
   } catch (error) {
+    if (performance.now() - leftAt < LEAVING_MS) return;
     const stopped = job.controller.signal.aborted && job.controller.signal.reason !== "silence";
     const advice = error.code === "context_length_exceeded" ? " A new chat starts with an empty context." : "";
     Object.assign(message, stopped ? { end: "stopped" } : { end: "failed", error: error.message + advice });

@@ -18,16 +18,16 @@ export function markdown(message, growing) {
   return h("div", { class: "markdown" }, isBehind ? h("p", { class: "verbatim", dir: "auto" }, text) : [sheet.settled, sheet.last]);
 }
 
-// A growing answer sends only its last block. At its end all is parsed again, for what refers across blocks.
+// A growing answer sends only what can still change. At its end all is parsed again, for what refers across blocks.
 async function typeset(sheet, text, growing) {
   const began = performance.now();
   const from = growing && text.startsWith(sheet.text) ? sheet.line : 0;
   sheet.busy = true;
   try {
-    const { blocks, last_line: line } = await call("/page/markdown", { text: text.split("\n").slice(from).join("\n") });
+    const { blocks, settled, line } = await call("/page/markdown", { text: text.split("\n").slice(from).join("\n") });
     const built = blocks.map(build);
-    sheet.settled = [...(from ? sheet.settled : []), ...built.slice(0, -1)];
-    Object.assign(sheet, { text, whole: !from, line: from + line, last: built.slice(-1), failed: false });
+    sheet.settled = [...(from ? sheet.settled : []), ...built.slice(0, settled)];
+    Object.assign(sheet, { text, whole: !from, line: from + line, last: built.slice(settled), failed: false });
   } catch {
     sheet.failed = true;
   }
@@ -55,5 +55,5 @@ function build(tree) {
       h("figcaption", null, h("span", null, language || "text"), copyButton("Copy code", textOf(tree))),
       h("pre", { tabindex: 0 }, h("code", null, inside)));
   }
-  return h(TAGS.has(tag) ? tag : "span", { start, "data-kind": kind, dir: /^(p|h\d|ul|ol)$/.test(tag) && "auto" }, inside);
+  return h(TAGS.has(tag) ? tag : "span", { start, scope: tag === "th" && "col", "data-kind": kind, dir: /^(p|h\d|ul|ol)$/.test(tag) && "auto" }, inside);
 }

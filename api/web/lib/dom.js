@@ -87,7 +87,7 @@ function create(tag) {
 }
 
 function setProperty(element, name, value) {
-  if (name.startsWith("on")) element[name] = value ?? null;
+  if (name.startsWith("on")) element[name] = value ? (event) => void value(event) : null; // false would cancel the event
   else if (name.startsWith("--")) element.style.setProperty(name, value ?? ""); // the policy forbids a style attribute
   else if (value === false || value === null || value === undefined) element.removeAttribute(name);
   else element.setAttribute(name, value === true ? "" : value);
