@@ -37,7 +37,8 @@ function setDrawer(open) {
 function clusterChip() {
   if (!cluster.nodes.length) return null;
   const troubled = cluster.problem || cluster.models.some((model) => model.state === "failed");
-  const words = cluster.problem ? "Offline" : count(cluster.nodes.length, "device");
+  const [number, noun] = count(cluster.nodes.length, "device").split(" ");
+  const words = cluster.problem ? "Offline" : h("span", null, number, " ", h("span", { class: "noun" }, noun));
   return h("a", { class: "chip", href: "#cluster" }, h("span", { class: `dot ${troubled ? "failed" : "ready"}` }), words);
 }
 

@@ -20,7 +20,7 @@ from node.terminal import is_redrawable, one_line, plain, say
 _TEMPERATURE = 0.6  # the API's own default, 1, makes small models ramble
 _LISTED = 20
 _HELP = (
-    "/new starts afresh, /chats lists earlier ones, /open N goes on with one. Ctrl-C stops an answer, Ctrl-D leaves."
+    "/new starts afresh, /chats lists earlier ones, /open N goes on with one.\nCtrl-C stops an answer, Ctrl-D leaves."
 )
 
 Keep = Callable[[Conversation], None]

@@ -97,7 +97,7 @@ def test_the_ring_is_spread_loses_a_node_and_recovers_while_an_answer_runs(lab, 
     go_to(page, "Cluster")
     expect(placement).to_contain_text(re.compile(f"A token takes.*{DESK}, layer.*Network"))
     card = section(page, "Devices").get_by_role("listitem").filter(has=page.get_by_role("heading", name=DESK))
-    expect(card).to_contain_text(re.compile(r"of 1.5 GB in use.*endless, layer.*Round trip to attic \d"))
+    expect(card).to_contain_text(re.compile(r"of 1.5 GB in use.*Runs layer.* of endless.*Round trip to attic \d"))
 
     desk.process.kill()
     expect(events).to_contain_text(re.compile(f"endless recovered on attic, shed.*{DESK} left the cluster"))

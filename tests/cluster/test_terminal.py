@@ -17,7 +17,7 @@ def test_start_keeps_one_live_view_and_notes_who_comes_and_goes(lab, tiny):
         attic.shows(r"tiny  ready\nattic layers 0-3;")
         peer = attic.shows(r"Peers: +(\S+)")[1]
         desk = lab.start("[red]desk", *shared, "--peer", peer, keyed=False)
-        attic.shows(r"\[red\]desk joined.[\s\S]*\[red\]desk +cpu .* of 1.0 GB[\s\S]*tiny  ready\n.* > ")
+        attic.shows(r"\[red\]desk joined.[\s\S]*\[red\]desk +cpu .* of 1.00 GB[\s\S]*tiny  ready\n.* > ")
         assert "\x1b" not in desk.printed(r"[\s\S]*Model: +tiny ready")[0]
         desk.process.kill()
         attic.shows(r"desk left.[\s\S]*tiny  ready\nattic layers 0-3;")
@@ -28,6 +28,7 @@ def test_start_keeps_one_live_view_and_notes_who_comes_and_goes(lab, tiny):
 
 def test_chat_keeps_its_conversations(lab, smol, shelf):
     node = lab.start("attic", "--no-mdns", "--offline", "--models-dir", shelf)
+    node.printed("Peers:")
 
     def kept():
         files = sorted(node.state_dir.glob("chats/*.json"), key=lambda file: file.stat().st_mtime_ns)
@@ -69,6 +70,7 @@ def test_chat_keeps_its_conversations(lab, smol, shelf):
 
 def test_chat_survives_odd_streams(lab, shelf):
     node = lab.start("attic", "--no-mdns", "--offline", "--models-dir", shelf, "--context", 96)
+    node.printed("Peers:")
     chat = f"'{BIN}/hearth' chat endless --state-dir '{node.state_dir}'"
     for command, status, words in [
         (f"printf 'caf\\351' | {chat}", 0, ""),
@@ -84,7 +86,8 @@ def test_chat_survives_odd_streams(lab, shelf):
 
 def test_a_config_file_shapes_a_node_and_the_temporary_one_of_chat(lab, shelf):
     (file := lab.folder / "config.toml").write_text(
-        f'context = 64\nname = "file"\noffline = true\n[start]\nmemory = "1GB"\nmodels_dir = "{shelf}"\nalias.m = "endless"\n'
+        'context = 64\nname = "file"\noffline = true\n'
+        f'[start]\nmemory = "1GB"\nmodels_dir = "{shelf}"\nalias.m = "endless"\n'
     )
     assert hearth("chat", "m", "-p", "Hi", "--config", file, "--state-dir", lab.folder / "none").returncode == 0
     node = lab.start("flag", "--no-mdns", env={"HEARTH_CONFIG": str(file), "HEARTH_CONTEXT": "96"})

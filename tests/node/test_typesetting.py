@@ -56,7 +56,7 @@ def test_highlighting_changes_no_character(code, language):
 async def test_the_typesetter_outlives_its_child_and_a_caller_that_leaves():
     async with aclosing(Typesetter()) as typesetter:
         leaving = asyncio.create_task(typesetter.render("first"))
-        while not typesetter._child:
+        while not typesetter._child:  # noqa: ASYNC110
             await asyncio.sleep(0)
         leaving.cancel()
         assert (await typesetter.render("*a*"))["blocks"] == [["p", {}, [["em", {}, ["a"]]]]]

@@ -47,7 +47,7 @@ class Terminal(Screen):
         return self.text
 
     def shows(self, pattern):
-        return wait_for(lambda: re.search(pattern, self.read()), pattern, timeout_s=240)
+        return wait_for(lambda: re.search(pattern, self.read()), pattern)
 
     def exit_status(self):
         wait_for(lambda: (self.read(), self.process.poll())[1] is not None, "it ends")

@@ -15,7 +15,7 @@ const SAMPLING = {
   repetition_penalty: ["Repetition penalty", { min: 0.01, max: 100, step: "any" }],
   seed: ["Seed", { min: 0, max: 1e15, placeholder: "Random" }],
 };
-const THINKING = { "": "As the model likes", on: "On", off: "Off" };
+const THINKING = { "": "Automatic", on: "On", off: "Off" };
 
 export function fieldsOf({ sampling, thinking }) {
   const set = Object.entries(sampling).filter(([name]) => Object.hasOwn(SAMPLING, name));

@@ -14,7 +14,7 @@ import { submitOnEnter, turn } from "./messages.js";
 import { defaultSettings, showSettings } from "./settings.js";
 import { conversations, save, writing } from "./store.js";
 
-const OPENERS = ["Explain why the sky is blue", "Write a Python function that finds primes", "Plan three dinners with lentils"];
+const OPENERS = ["Explain why the sky is blue", "Find primes with Python", "Plan three dinners with lentils"];
 let openId = "";
 let blank = null; // it is stored with its first question
 let draft = prefs.get("draft");
@@ -101,7 +101,7 @@ function welcome(conversation) {
   return h("div", { class: "welcome" },
     h("img", { src: "/web/icon.svg", alt: "", width: 44, height: 44 }),
     h("h2", null, "What's on your mind?"),
-    h("p", { class: "soft" }, `It is answered on ${devices}, and stays at home.`),
+    h("p", { class: "soft" }, `Answered at home, on ${devices}.`),
     progress(modelFor(conversation)),
     h("div", { class: "row openers" }, OPENERS.map((text) => h("button", { onclick: () => ask(null, text) }, text))));
 }

@@ -9,8 +9,9 @@ import { cluster, refreshCluster } from "./state.js";
 const NOT_PAIRED = "not paired";
 
 export function nearby() {
-  return cluster.nearby.length > 0 && h("section", { class: "stack", "aria-label": "Nearby" }, h("h2", null, "Nearby"),
-    h("ul", { class: "stack" }, cluster.nearby.map(({ name, address, reason }) =>
+  const others = cluster.nearby.filter(({ name, reason }) => reason === NOT_PAIRED || !cluster.lost.some((node) => node.name === name));
+  return others.length > 0 && h("section", { class: "stack", "aria-label": "Nearby" }, h("h2", null, "Nearby"),
+    h("ul", { class: "stack" }, others.map(({ name, address, reason }) =>
       h("li", { key: address, class: "card row between" },
         h("div", null, h("h3", null, name), h("p", { class: "soft" }, `${address}: ${reason}`)),
         reason === NOT_PAIRED && h("div", { class: "row" },

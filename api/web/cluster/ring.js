@@ -34,9 +34,10 @@ export function ring(model) {
 function edge(from, to, places, kind, bend) {
   const [a, b] = [places.get(from), places.get(to)];
   const [dx, dy] = [b.x - a.x, b.y - a.y];
+  const length = Math.hypot(dx, dy);
   const aside = (share) => ({ x: a.x + dx / 2 + share * dy, y: a.y + dy / 2 - share * dx });
   const [control, middle] = [aside(bend), aside(bend / 2)];
-  const label = aside(bend / 2 + (bend ? -26 : 0) / Math.hypot(dx, dy));
+  const label = aside(bend / 2 + (bend ? 16 + (22 * Math.abs(dy)) / length : 0) / length); // outside the ring; text is wider than high
   const d = `M${a.x} ${a.y}Q${control.x} ${control.y} ${b.x} ${b.y}`;
   return h("g", { key: `${from.id} ${to.id}`, class: kind },
     h("path", { class: "line", d }),

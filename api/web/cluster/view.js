@@ -80,10 +80,10 @@ function tokenTime({ decode, stages }) {
 
 function deviceCard(node, index) {
   const held = cluster.models.filter(({ state }) => state !== "failed").flatMap((model) =>
-    model.stages.filter((stage) => stage.id === node.id).map((stage) => `${shortName(model.id)}, ${layers(stage.layers)}`));
-  const links = cluster.nodes.filter((other) => other !== node && roundTrip(node, other)).map((other) => `${other.name} ${roundTrip(node, other)}`);
+    model.stages.filter((stage) => stage.id === node.id).map((stage) => `Runs ${layers(stage.layers)} of ${shortName(model.id)}`));
+  const links = cluster.nodes.filter((other) => other !== node && roundTrip(node, other)).map((other) => `${other.name} ${roundTrip(node, other).replace(" ", "\u00a0")}`);
   return h("li", { key: node.id, class: `card stack tight ${node.lostAt ? "lost" : ""}`, "--colour": colourOf(node.id) },
-    h("div", { class: "row" }, h("span", { class: "dot" }), h("h3", { class: "grow" }, node.name), h("span", { class: "soft" }, node.lostAt ? "lost" : index ? "" : "this page's")),
+    h("div", { class: "row" }, h("span", { class: "dot" }), h("h3", { class: "grow" }, node.name), h("span", { class: "soft" }, node.lostAt ? "lost" : index ? "" : "this node")),
     node.lostAt ? h("p", { class: "soft" }, `Last seen at ${new Date(node.lostAt).toLocaleTimeString()}. It comes back by itself when its node runs again.`) : [
       node.pools.map((pool) => h("div", { class: "meter" },
         h("div", { class: "row between" }, h("span", null, pool.label || pool.backend.toUpperCase()), h("span", { class: "soft" }, `${bytes(pool.leased_bytes)} of ${bytes(pool.memory_bytes)} in use`)),

@@ -56,7 +56,7 @@ function storedCard(model, verb, then = () => {}) {
   const facts = [bytes(model.size_bytes), model.format, KINDS[model.kind], model.nodes.length && `on ${model.nodes.map(holder).join(", ")}`];
   const tag = picked.get(model.id) ?? model.tag ?? bestChoice(model)?.tag ?? "";
   const name = withTag(model.id, tag);
-  const isActive = cluster.models.some(({ id, state }) => id === name && state !== "failed");
+  const done = { ready: "Loaded", loading: "Loading" }[cluster.models.find(({ id }) => id === name)?.state];
   const canRun = model.kind === "chat" ? Boolean(bestChoice(model)) : !model.problem;
   return h("li", { key: model.id, class: "card stack" },
     h("h3", null, model.id),
@@ -65,7 +65,7 @@ function storedCard(model, verb, then = () => {}) {
     h("div", { class: "row between" },
       model.choices.length > 0 && h("div", { class: "choices", role: "radiogroup", "aria-label": "Precision" },
         model.choices.map((choice) => choiceButton(model, verb, choice, choice.tag === tag))),
-      canRun && h("button", { disabled: isActive, onclick: () => load(name).then(then) }, isActive ? "Loaded" : verb)),
+      canRun && h("button", { disabled: Boolean(done), onclick: () => load(name).then(then) }, done ?? verb)),
     model.choices.length > 0 && !canRun && h("p", { class: "soft" }, "It does not fit this cluster. Add a device, or choose a smaller model."));
 }
 
