@@ -6,7 +6,6 @@ import json
 import random
 import secrets
 import signal
-import socket
 import statistics
 import subprocess
 import sys
@@ -20,6 +19,7 @@ import aiohttp
 import psutil
 
 from node.lifeline import python_module
+from scripts.benchmarks.servers import free_port
 
 _TOPICS = ("rivers", "bread", "the moon", "trains", "bees", "glass", "sleep", "maps")
 _QUESTIONS = [
@@ -165,11 +165,6 @@ async def run(options: argparse.Namespace, folder: Path) -> list[str]:
             await asyncio.gather(*clients, soak.restart_nodes(until), soak.watch_memory(until))
     soak.report()
     return soak.faults
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from download.errors import MissingFileError
 from download.folder import Folder
-from inference.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
+from inference.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint, all_needs
 from inference.checkpoints.containers import find_contents
 from inference.checkpoints.names import canonical, is_foreign
 from inference.checkpoints.tensor import FLOATS, StoredTensor
@@ -90,7 +90,7 @@ class Lora:
     def check_fits(self, base: Checkpoint, base_name: str) -> None:
         spec = base.spec
         # Of a table, a token is an input.
-        shapes = {name: need.shape[:: -1 if need.role == "table" else 1] for name, need in base.needs.items()}
+        shapes = {name: need.shape[:: -1 if need.role == "table" else 1] for name, need in all_needs(base.spec).items()}
         shapes[HEAD] = (spec.vocabulary, spec.hidden)
         tiled = any(isinstance(block.mixer, Delta) and block.mixer.tiled for block in spec.blocks)
         if tiled and any(".linear_attn." in name for name in self.pairs):

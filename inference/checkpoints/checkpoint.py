@@ -41,10 +41,6 @@ class Checkpoint:
             parts[index][name.removeprefix(f"layers.{index}.")] = tensor
         return tuple(parts)
 
-    @property
-    def needs(self) -> dict[str, Need]:
-        return all_needs(self.spec)
-
     def part(self, index: int) -> dict[str, Weight]:
         if not self.parts[index]:
             what, files = (

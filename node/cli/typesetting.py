@@ -3,7 +3,6 @@
 Only the last block can still change, so the others are printed once, and scroll away like any output.
 """
 
-from types import TracebackType
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
@@ -48,7 +47,7 @@ class Typeset:
         self._live.start()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self._live.stop()
         self._print(self._open)
 

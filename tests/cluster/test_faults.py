@@ -4,8 +4,6 @@ import json
 import os
 import signal
 import time
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -36,13 +34,6 @@ def stream(node, model, length, when_under_way=lambda: None, prompt="Once"):
 
 def stages(node):
     return [len(model["stages"]) for model in node.cluster()["models"] if model["state"] == "ready"]
-
-
-def health(node):
-    try:
-        return urllib.request.urlopen(f"{node.url}/health").status, ""
-    except urllib.error.HTTPError as error:
-        return error.code, json.load(error)["reason"]
 
 
 def test_an_answer_survives_a_kill_a_freeze_and_a_partition(tmp_path, shelf):
@@ -110,7 +101,7 @@ def test_ctrl_c_lets_a_nodes_own_clients_finish_or_tells_them(lab, shelf):
 
     def stop():
         desk.process.send_signal(signal.SIGINT)
-        wait_for(lambda: health(desk)[0] == 503, "it says that it is stopping")
+        wait_for(lambda: desk.health()[0] == 503, "it says that it is stopping")
         with pytest.raises(openai.InternalServerError, match="desk is stopping"):
             desk.ask("endless:q8")
 
@@ -138,9 +129,9 @@ def test_a_worker_that_keeps_crashing_is_restarted_and_then_rested(lab, tiny):
     for _ in range(3):
         wait_for(lambda: stages(attic) == [1], "it runs, with no request")
         attic.children()[0].kill()
-        wait_for(lambda: health(attic)[0] == 503, "health says so")
-    wait_for(lambda: "tried again in" in health(attic)[1], "it rests")
-    wait_for(lambda: health(attic)[0] == 200, "it is back")
+        wait_for(lambda: attic.health()[0] == 503, "health says so")
+    wait_for(lambda: "tried again in" in attic.health()[1], "it rests")
+    wait_for(lambda: attic.health()[0] == 200, "it is back")
     assert attic.ask("").usage.completion_tokens
 
 

@@ -2,21 +2,12 @@
 
 import shutil
 import signal
-import urllib.error
-import urllib.request
 
 import openai
 import pytest
 
 from tests.support.models import SMOL, make_tiny
 from tests.support.nodes import BIN, alive, hearth, wait_for, wait_until_formed
-
-
-def health(node):
-    try:
-        return urllib.request.urlopen(f"{node.url}/health").status
-    except urllib.error.HTTPError as error:
-        return error.code
 
 
 def states(node):
@@ -41,8 +32,10 @@ def test_a_dead_worker_shows_in_health_and_the_next_request_replaces_it(lab, tin
     node = lab.start("attic", "--no-mdns", "--model", f"{tiny}:q8")
     before = node.ask("").choices[0].message.content
     node.children()[0].kill()
-    wait_for(lambda: health(node) == 503, "health says so")
-    assert node.ask("").choices[0].message.content == before and health(node) == 200 and states(node) == [("ready", 1)]
+    wait_for(lambda: node.health()[0] == 503, "health says so")
+    assert (
+        node.ask("").choices[0].message.content == before and node.health()[0] == 200 and states(node) == [("ready", 1)]
+    )
 
 
 @pytest.mark.parametrize(("victim", "how"), [(0, signal.SIGKILL), (1, signal.SIGINT), (1, signal.SIGSTOP)])
@@ -89,14 +82,14 @@ def test_a_model_of_the_command_line_follows_a_peer_that_restarts(lab, tiny):
         )
         wait_for(lambda: states(attic) == [("ready", 2)], "it spreads")
         desk.stop()
-        assert health(attic) == 200
+        assert attic.health()[0] == 200
         wait_for(lambda: states(attic) == [("ready", 1)], "it comes back on the survivor")
 
 
 def test_a_model_that_is_not_there_shows_in_health(lab):
     attic = lab.start("attic", "--no-mdns", "--offline", "--model", "org/absent")
     attic.printed("org/absent is not on this machine")
-    assert health(attic) == 503
+    assert attic.health()[0] == 503
 
 
 def test_nodes_share_a_model_only_if_they_hold_the_same_weights(lab, tiny):

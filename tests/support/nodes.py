@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
+import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
@@ -96,6 +98,12 @@ class Program:
             return Client.require(self.state_dir).call("/cluster")
         assert self.process.poll() is None, f"it exited:\n{self.output}"
         return {"nodes": [], "models": [], "nearby": []}
+
+    def health(self):
+        try:
+            return urllib.request.urlopen(f"{self.url}/health").status, ""
+        except urllib.error.HTTPError as error:
+            return error.code, json.load(error)["reason"]
 
     def layers(self, model):
         (found,) = (entry for entry in self.cluster()["models"] if entry["id"] == model)
