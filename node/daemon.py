@@ -103,7 +103,7 @@ async def _run(settings: Settings, asked_to_stop: asyncio.Event, stop: Callable[
         by_name = Models(directory, catalog, holdings, drafts, placement, encoders)
         preloader = Preloader(models, directory, drafts, by_name)
         keeper = Keeper(directory, placement, pinned=set(map(str, models.preload)))
-        shelf = Shelf(by_name, preloader, models.aliases, settings.context)
+        shelf = Shelf(by_name, preloader, models.aliases, settings.context, peers if fetcher.uses_peers else None)
         gateway = Gateway(directory, by_name, shelf, preloader, keeper)
 
         def entries() -> dict[Copy, Entry]:

@@ -26,6 +26,7 @@ from node.terminal import (
     nearby_lines,
     one_line,
     say,
+    without_echo,
 )
 from node.threads import in_background
 
@@ -66,6 +67,7 @@ def print_welcome(
 async def show_changes(service: Service) -> None:
     with suppress(OSError), ExitStack() as stack:  # that nobody reads the output is no reason to stop serving
         dashboard = stack.enter_context(closing(Dashboard())) if is_redrawable() else None
+        stack.enter_context(without_echo())
         news, milestones, before = _Neighbours(), Milestones(), None
         while True:
             cluster = await service.cluster()

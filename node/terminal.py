@@ -5,7 +5,9 @@ import os
 import re
 import stat
 import sys
-from contextlib import suppress
+import termios
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from partitioning.plan import label
@@ -35,6 +37,25 @@ def is_redrawable() -> bool:
         return os.tcgetpgrp(1) == os.getpgrp() and os.environ.get("TERM", "dumb") not in ("dumb", "unknown", "")
     except OSError:
         return False
+
+
+@contextmanager
+def without_echo() -> Iterator[None]:
+    """A typed Enter would move the cursor, from which a live view finds its own lines."""
+
+    def set_echo(on: int) -> int:
+        with suppress(termios.error):
+            if is_redrawable():  # a job in the background would be stopped for this
+                modes = termios.tcgetattr(1)
+                termios.tcsetattr(1, termios.TCSANOW, [*modes[:3], modes[3] & ~termios.ECHO | on, *modes[4:]])
+                return int(modes[3] & termios.ECHO)
+        return termios.ECHO
+
+    before = set_echo(0)
+    try:
+        yield
+    finally:
+        set_echo(before)
 
 
 def log_to_terminal(level: int) -> None:

@@ -8,15 +8,16 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Token, is_token_subtype
 from pygments.util import ClassNotFound
 
+from api.page.grammar import make_parser
+
 Tree = str | tuple[str, dict[str, Any], list["Tree"]]
 
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+_PARSER = make_parser()
 _SCHEMES = ("http://", "https://", "mailto:")
 _LONGEST_HIGHLIGHTED = 50_000
 _KINDS = {

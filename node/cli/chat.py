@@ -1,15 +1,17 @@
 """`node chat`."""
 
+import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from itertools import chain, islice
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from api.errors import Failure, Kind
-from node.cli.children import some_node
+from node.cli.children import locate, some_node
 from node.cli.client import Client
 from node.cli.history import Conversation, History
 from node.cli.options import DEFAULT_STATE_DIR, OfflineOption, StateDirOption, option
@@ -19,9 +21,8 @@ from node.terminal import is_redrawable, one_line, plain, say
 
 _TEMPERATURE = 0.6  # the API's own default, 1, makes small models ramble
 _LISTED = 20
-_HELP = (
-    "/new starts afresh, /chats lists earlier ones, /open N goes on with one.\nCtrl-C stops an answer, Ctrl-D leaves."
-)
+_HELP = "/new starts afresh, /chats lists earlier ones, /open N goes on with one, /model NAME switches.\nCtrl-C stops an answer, Ctrl-D leaves."
+_ADVICE = {Kind.TOO_LONG: " Type /new to start afresh.", Kind.NOT_FOUND: " Type /model NAME to use another."}
 
 Keep = Callable[[Conversation], None]
 
@@ -44,7 +45,9 @@ def chat(
     conversation = (next(history.latest_first(), None) if go_on else None) or Conversation(None)
     is_kept = not no_history and (go_on or prompt is None)  # a script's questions leave nothing behind
     keep: Keep = history.save if is_kept else lambda _: None
-    with some_node(state_dir, model, offline) as (client, name):
+    if model and not Client.find(state_dir):
+        conversation.places = list(map(str, locate([model])[1]))
+    with some_node(state_dir, model, offline, places=list(map(Path, conversation.places))) as (client, name):
         conversation.model = name or conversation.model
         if not conversation.model and all(entry.get("embedding") for entry in client.call("/v1/models")["data"]):
             conversation.model = STARTER_MODEL
@@ -60,29 +63,26 @@ def _converse(client: Client, conversation: Conversation, history: History, keep
     _edit_lines([question for earlier in reversed(listed) for question in earlier.questions])
     _note(_HELP)
     _show(conversation)
-    while True:
-        try:
-            say()
-            line = input("You: ").strip()
-        except (EOFError, KeyboardInterrupt):
-            say()
-            return
+    while (line := _next_line()) is not None:
         match line.split():
             case []:
                 pass
             case ["/exit" | "/quit" | "/bye"]:
                 return
             case ["/new"]:
-                conversation = Conversation(conversation.model)
+                conversation = Conversation(conversation.model, places=conversation.places)
+            case ["/model", *name] if len(name) < 2:
+                conversation.model = name[0] if name else None  # with none, the node chooses
             case ["/chats"]:
                 listed = list(islice(history.latest_first(), _LISTED))
                 titles = (f"{n:>3}  {one_line(one.messages[0]['content'])[:70]}" for n, one in enumerate(listed, 1))
                 say("\n".join(titles) or "There are none yet.")
             case ["/open", number] if number in map(str, range(1, len(listed) + 1)):
-                model, conversation = conversation.model, listed[int(number) - 1]
-                conversation.model = model or conversation.model
+                before, conversation = conversation, listed[int(number) - 1]
+                if before.model:
+                    conversation.model, conversation.places = before.model, before.places
                 _show(conversation)
-            case ["/help" | "/?" | "/open"] | ["/open", _]:
+            case [word] | ["/open" as word, _] if re.fullmatch(r"/[a-z?]*", word):
                 _note(_HELP)
             case _:
                 say()
@@ -91,7 +91,18 @@ def _converse(client: Client, conversation: Conversation, history: History, keep
                 except KeyboardInterrupt:
                     _note("Stopped.")
                 except Failure as failure:
-                    _note(failure.message + (" Type /new to start afresh." if failure.kind is Kind.TOO_LONG else ""))
+                    _note(failure.message + _ADVICE.get(failure.kind, ""))
+
+
+def _next_line() -> str | None:
+    """None to leave. One Ctrl-C does not, since it may have been meant for an answer that had just ended."""
+    with suppress(EOFError):
+        for _ in range(2):
+            with suppress(KeyboardInterrupt):
+                say()
+                return input("You: ").strip()
+    say()
+    return None
 
 
 def _edit_lines(earlier: list[str]) -> None:

@@ -27,6 +27,7 @@ _INHERITED = (
     "models-dir",
     "layers-dir",
     "sources",
+    "offline",
     "lora",
     "alias",
     "chat-template",
@@ -35,10 +36,18 @@ _INHERITED = (
 _VARIABLES = {*map(variable_of, _INHERITED), "HEARTH_CACHE_DIR", "HEARTH_ISA"}
 
 
-def _configured(*options: str) -> list[str]:
-    """What the config file says for `start`, where no variable overrides it."""
-    unset = [option for option in options if not os.environ.get(variable_of(option))]
-    return config.in_use.arguments("start", unset) if config.in_use else []
+def _configured() -> list[str]:
+    options = [option for option in _INHERITED if config.of_start(option) is not None]
+    return config.in_use.arguments("start", options) if config.in_use else []
+
+
+def locate(models: Sequence[str]) -> tuple[list[str], list[Path]]:
+    """The names by which a node knows these, and the files and folders that any of them are."""
+    from node.models.options import ModelOptions
+
+    with as_failures():
+        options = ModelOptions.of(ModelSettings(models))
+    return list(map(str, options.preload)), list(options.library.named.values())
 
 
 @contextmanager
@@ -56,7 +65,7 @@ def child_node(state_dir: Path, arguments: Sequence[str], cluster_key: str | Non
         "--no-mdns",
         "--peer-port",
         "0",
-        *_configured(*_INHERITED),
+        *_configured(),
     ]
     before = Client.find(state_dir)
     process = subprocess.Popen(
@@ -78,23 +87,23 @@ def child_node(state_dir: Path, arguments: Sequence[str], cluster_key: str | Non
 
 @contextmanager
 def some_node(
-    state_dir: Path, model: str | None, offline: bool, layers_dir: Path | None = None
+    state_dir: Path, model: str | None, offline: bool, layers_dir: Path | None = None, places: Sequence[Path] = ()
 ) -> Iterator[tuple[Client, str | None]]:
     """The running node or else a temporary one, and the name by which it knows the model."""
     if client := Client.find(state_dir):
         yield client, model
         return
-    from node.models.options import ModelOptions
-
-    with as_failures():
-        options = ModelOptions.of(ModelSettings([model] if model else []))
-    if not (layers_dir or os.environ.get("HEARTH_LAYERS_DIR") or _configured("layers-dir")):
+    names, own_place = locate([model] if model else [])
+    configured = config.of_start("model")
+    places = [*places, *(locate(configured)[1] if isinstance(configured, list) else ())]
+    if not (layers_dir or os.environ.get("HEARTH_LAYERS_DIR") or config.of_start("layers-dir")):
         layers_dir = state_dir / LAYERS  # not the temporary folder, so that a download resumes
     arguments = [
         "--no-api",
         *([f"--layers-dir={layers_dir}"] if layers_dir else []),
+        *(f"--models-dir={place}" for place in places if place.exists()),
         *(["--offline"] * offline),
-        *(["--model", model] if model and options.library.named else []),
+        *(["--model", model] if model and own_place else []),
     ]
     with tempfile.TemporaryDirectory(prefix="hearth-node-") as folder, child_node(Path(folder), arguments) as client:
-        yield client, str(options.preload[0]) if model else None
+        yield client, names[0] if model else None

@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,12 +14,13 @@ import typer
 from typer.core import TyperCommand
 
 from api.errors import Failure, Kind
-from node.cli.options import option
+from node.cli.options import option, variable_of
 
 VERSION = 1
 DEFAULT_FILE = Path(platformdirs.user_config_dir("hearth")) / "config.toml"
 # These share a name with an option of `start` and mean something else, so only their command's section sets them.
 _NAMESAKES = {("demo", "model"), ("demo", "api-port"), ("join", "peer"), ("check", "memory")}
+_OPPOSITES = (("open", "cluster-key"), ("no-api-key", "api-key"), ("offline", "sources"), ("no-api", "api-port"))
 _PATHS = {"state-dir", "layers-dir", "models-dir", "chat-template"}
 _PATHS_OR_NAMES = {"model", "draft", "lora", "trust-remote-code"}
 _COMMA_LISTS = {"sources", "backend"}
@@ -33,14 +35,21 @@ class Config:
     values: Mapping[str, Mapping[str, Value]]  # by command and option, as they would be typed
 
     def arguments(self, command: str, options: Collection[str]) -> list[str]:
-        """Options that take a value, for another process."""
-        chosen = {key: value for key, value in self.values[command].items() if key in options}
-        return [
-            f"--{key}={one}" for key, value in chosen.items() for one in (value if isinstance(value, list) else [value])
-        ]
+        """For another process."""
+        arguments = []
+        for key, value in self.values[command].items():
+            if key in options and value is not False:
+                values = value if isinstance(value, list) else [value]
+                arguments += [f"--{key}" if one is True else f"--{key}={one}" for one in values]
+        return arguments
 
 
 in_use: Config | None = None  # once the command line has been read
+
+
+def of_start(key: str) -> Value | None:
+    """What `node start` would take from the file."""
+    return in_use.values["start"].get(key) if in_use and not os.environ.get(variable_of(key)) else None
 
 
 class Configured(TyperCommand):
@@ -51,13 +60,21 @@ class Configured(TyperCommand):
         self.params += _CONFIG_OPTION
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        def source_of(param: Any) -> str:
+            source = param and ctx.get_parameter_source(param.name)
+            return source.name if source else ""
+
         try:
-            return super().parse_args(ctx, args)
+            rest = super().parse_args(ctx, args)
         except typer.BadParameter as error:
-            source = error.param and ctx.get_parameter_source(error.param.name)
-            if in_use and source and source.name == "DEFAULT_MAP":
+            if in_use and source_of(error.param) == "DEFAULT_MAP":
                 raise _mistake(in_use.file, f"{_key_of(error.param)}: {error.message}") from error
             raise
+        params = _params_of(self)
+        for filed, given in (map(params.get, order) for pair in _OPPOSITES for order in permutations(pair)):
+            if filed and given and ctx.params[given.name] and source_of(filed) == "DEFAULT_MAP" != source_of(given):
+                ctx.params[filed.name] = filed.default
+        return rest
 
 
 def _use(ctx: typer.Context, file: Path | None) -> None:
@@ -101,6 +118,8 @@ def read(file: Path, commands: Mapping[str, Any]) -> Config:
         }
         _check_keys(file, sections.get(name, {}), own, f"an option of `node {name}`", (), elsewhere=options)
         chosen = shared | sections.get(name, {})
+        for key in _PAIRS & chosen.keys():
+            _check_pairs(file, key, chosen[key], options)
         values[name] = {key: _as_typed(file, key, value, own[key]) for key, value in chosen.items()}
     return Config(file, values)
 
@@ -156,10 +175,18 @@ def _check_keys(
             )
 
 
+def _check_pairs(file: Path, key: str, table: Any, options: Collection[str]) -> None:
+    for name, value in table.items() if isinstance(table, dict) else ():
+        if name.replace("_", "-") in options:
+            raise _mistake(file, f"{name} is under [{key}]. Move it above the first [section].")
+        if not isinstance(value, str):
+            raise _mistake(file, f'under [{key}], write {name} and its model in quotes: "a.b" = "org/model".')
+
+
 def _as_typed(file: Path, key: str, value: Any, param: Any) -> Value:
     if getattr(param, "is_flag", False) and isinstance(value, bool):
         return value
-    if key in _PAIRS and isinstance(value, dict) and all(isinstance(one, str) for one in value.values()):
+    if key in _PAIRS and isinstance(value, dict):
         value = [f"{name}={one}" for name, one in value.items()]
     if key in ("disk-cache", "draft") and value is False:
         value = "off"

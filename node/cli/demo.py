@@ -9,11 +9,11 @@ import webbrowser
 from contextlib import ExitStack, suppress
 from typing import Annotated
 
-from node.cli.children import child_node
+from node.cli.children import child_node, locate
 from node.cli.client import Client, Json
-from node.cli.options import DEFAULT_STATE_DIR, OfflineOption, StateDirOption, as_failures, option
+from node.cli.options import DEFAULT_STATE_DIR, OfflineOption, StateDirOption, option
 from node.cli.progress import showing_downloads
-from node.settings import STARTER_MODEL, ModelSettings
+from node.settings import STARTER_MODEL
 from node.terminal import members_line, model_lines, say
 
 
@@ -34,7 +34,7 @@ def demo(
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        name, folders = _locate(model)
+        (name,), places = locate([model])
         say(f"Starting {nodes} nodes on loopback...")
         key = secrets.token_hex(16)  # its own, so that the demo stays out of the user's real cluster
         shared = ["--memory", str(offered_bytes(None, probe_memory()) // nodes), "--spread", *["--offline"] * offline]
@@ -45,7 +45,7 @@ def demo(
             page = [] if api_port is None else ["--api-port", str(api_port)]
             arguments = [
                 *shared,
-                *folders,
+                *(f"--models-dir={place}" for place in places),
                 *peers,
                 "--name",
                 f"demo-{number}",
@@ -62,15 +62,6 @@ def demo(
             webbrowser.open(about["urls"][0])
         while True:
             signal.pause()
-
-
-def _locate(model: str) -> tuple[str, list[str]]:
-    """The model's name, and the options that find it."""
-    from node.models.options import ModelOptions
-
-    with as_failures():
-        options = ModelOptions.of(ModelSettings([model]))
-    return str(options.preload[0]), [f"--models-dir={folder}" for folder in options.library.named.values()]
 
 
 def _load(clients: list[Client], name: str) -> Json:

@@ -1,6 +1,6 @@
 """The conversations of `node chat`, each in STATE/chats/ID.json.
 
-{"version": 1, "model": text, "messages": [{"role": "user" or "assistant", "content": text}]}
+{"version": 1, "model": text, "places": [path], "messages": [{"role": "user" or "assistant", "content": text}]}
 """
 
 import secrets
@@ -19,6 +19,7 @@ from node.state import read_record, write_record
 class Conversation:
     model: str | None
     messages: list[dict[str, str]] = field(default_factory=list)
+    places: list[str] = field(default_factory=list)  # of a model that was given as a file or a folder
     id: str = field(default_factory=lambda: f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(2)}")
 
     @property
@@ -52,7 +53,8 @@ class History:
             self._folder.mkdir(mode=0o700, exist_ok=True)
         try:
             write_record(
-                self._file(conversation), {"model": conversation.model or "", "messages": conversation.messages}
+                self._file(conversation),
+                {"model": conversation.model or "", "places": conversation.places, "messages": conversation.messages},
             )
             self._as_read[conversation.id] = list(conversation.messages)
         except Failure as failure:
@@ -64,9 +66,11 @@ class History:
 
 def _read(file: Path) -> Conversation | None:
     with suppress(Failure):
-        record = read_record(file, model=str, messages=list)
+        record = read_record(file, model=str, places=list, messages=list)
         if record["messages"] and all(map(_is_message, record["messages"])):
-            return Conversation(record["model"] or None, record["messages"], file.stem)
+            return Conversation(
+                record["model"] or None, record["messages"], list(map(str, record["places"])), file.stem
+            )
     return None
 
 

@@ -1,13 +1,14 @@
 """`node models`, `node pull` and `node rm`."""
 
 import json
+import os
 from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from api.errors import Failure, Kind
-from node.cli import options
+from node.cli import config, options
 from node.cli.children import some_node
 from node.cli.client import Client, Json
 from node.cli.options import option
@@ -37,7 +38,8 @@ def models(
     from node.resources import offered_bytes, probe_memory
 
     client = Client.find(state_dir)
-    devices = devices_of(client) or [Device("", "this machine", offered_bytes(None, probe_memory()))]
+    memory = str(config.of_start("memory") or os.environ.get("HEARTH_MEMORY", "")) or None
+    devices = devices_of(client) or [Device("", "this machine", offered_bytes(memory, probe_memory()))]
     with options.as_failures():
         own = ModelOptions.of(places_of(client, state_dir, models_dir, layers_dir))
         here = inventory(own.library, Files(own), devices)

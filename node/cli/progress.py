@@ -1,4 +1,4 @@
-"""Showing a cluster's downloads while a command waits for them."""
+"""Showing a cluster's downloads, and on a terminal its loading, while a command waits for them."""
 
 import sys
 import threading
@@ -48,8 +48,12 @@ def _draw(client: Client, over: threading.Event) -> None:
     try:
         while not over.wait(_LOOK_EVERY_S):
             rows: list[RenderableType] = []
-            for one in client.call("/cluster")["downloads"]:
+            cluster = client.call("/cluster")
+            for one in cluster["downloads"]:
                 rows += [Text(plain(download_line(one))), ProgressBar(one["total_bytes"], one["done_bytes"]), Text()]
+            for model in (model for model in cluster["models"] if model["state"] == "loading" and model["stages"]):
+                done, total = sum(stage["loaded_layers"] for stage in model["stages"]), model["stages"][-1]["layers"][1]
+                rows.append(Text(plain(f"Loading {model['id']}: {done} of {total} layers")))
             if rows and not over.is_set():
                 live.start()
             live.update(Group(*rows), refresh=True)

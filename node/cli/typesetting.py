@@ -3,35 +3,57 @@
 Only the last block can still change, so the others are printed once, and scroll away like any output.
 """
 
+from contextlib import ExitStack
 from typing import ClassVar
 
-from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
-from rich.markdown import CodeBlock, Markdown, MarkdownElement
+from rich.markdown import CodeBlock, Markdown, MarkdownElement, TableElement
 from rich.segment import Segment, SegmentLines
 from rich.syntax import Syntax
+from rich.table import Table
 from rich.text import Text
 
-from node.terminal import plain
+from api.page.grammar import make_parser
+from node.terminal import plain, without_echo
 
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable(["image", "reference"])
+_PARSER = make_parser().disable("image")
+
+
+def _highlighted(code: str, language: str) -> Text:
+    """With no margin, so that it can be copied as it stands."""
+    text = Syntax("", language or "text", theme="ansi_dark", word_wrap=True).highlight(code)
+    text.rstrip()
+    return text
 
 
 class _Code(CodeBlock):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        """With no margin, so that it can be copied as it stands."""
-        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
+        yield _highlighted(str(self.text), self.lexer_name)
+
+
+class _Table(TableElement):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in table.columns if isinstance(table, Table) else ():
+                column.overflow = "fold"
+            yield table
 
 
 class _Markdown(Markdown):
     """It shows what rich would drop or hide: HTML, the ends of lines, and where a link leads."""
 
-    elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {"fence": _Code, "code_block": _Code}
+    elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {
+        "fence": _Code,
+        "code_block": _Code,
+        "table_open": _Table,
+    }
 
     def __init__(self, text: str) -> None:
         super().__init__("", hyperlinks=False)
         self.parsed = _PARSER.parse(text)
+        for block in self.parsed:
+            block.tag = "h2" if block.tag == "h1" else block.tag  # which rich would centre
         for token in (child for block in self.parsed for child in block.children or ()):
             token.content = plain(token.content)  # an entity can spell a control character
             token.type = "hardbreak" if token.type == "softbreak" else token.type
@@ -44,11 +66,13 @@ class Typeset:
         self._live = Live(self, console=self._console, transient=True, refresh_per_second=10)
 
     def __enter__(self) -> "Typeset":
-        self._live.start()
+        self._stack = ExitStack()
+        self._stack.enter_context(without_echo())
+        self._stack.enter_context(self._live)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._live.stop()
+        self._stack.close()
         self._print(self._open)
 
     def think(self) -> None:
@@ -72,13 +96,22 @@ class Typeset:
             yield SegmentLines(self._lines(self._open)[-max(console.height - 2, 1) :], new_lines=True)
 
     def _print(self, text: str) -> None:
-        self._console.print(SegmentLines(self._lines(text), new_lines=True))
+        lines = text.split("\n")
+        for index, block in enumerate(token for token in _PARSER.parse(text) if token.level == 0 and token.map):
+            if index:
+                self._console.print()
+            if block.type == "fence":  # the terminal wraps it, so that a long command is pasted as one line
+                self._console.print(_highlighted(block.content, next(iter(block.info.split()), "")), soft_wrap=True)
+            elif block.map:
+                source = "\n".join(lines[slice(*block.map)])
+                self._console.print(SegmentLines(self._lines(source), new_lines=True))
 
     def _lines(self, text: str) -> list[list[Segment]]:
         key, lines = self._drawn
         if key != (text, self._console.width):
             lines = self._console.render_lines(_Markdown(text), pad=False)
-            while lines and not any(segment.text.strip() for segment in lines[0]):
-                del lines[0]
+            for end in (0, -1):
+                while lines and not any(segment.text.strip() for segment in lines[end]):
+                    del lines[end]
             self._drawn = (text, self._console.width), lines
         return lines

@@ -26,6 +26,7 @@ class Placement:
         self._directory, self._wishes, self._rng = directory, wishes, rng
         self._locks: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)  # all by model key
         self._latest: dict[object, Blueprint] = {}
+        self._before: dict[object, Blueprint | None] = {}
         self._switched: dict[object, Wishes] = {}
         self._settled_among: dict[object, set[Node]] = {}
         self._taught: deque[tuple[str, str]] = deque(maxlen=64)  # ids of plan and lexicon
@@ -41,10 +42,16 @@ class Placement:
             self._settled_among.pop(blueprint.model.key, None)
 
     def lost(self, model: Model, survey: Survey) -> list[str]:
-        """The names of the nodes of the model's last plan that are gone or going."""
-        stages = self._latest[model.key].plan.one_stage_a_node if model.key in self._latest else ()
+        """Who is gone or going, of the nodes of the model's last plan, or if that failed, of the one before."""
         present = {node.id for node, status in survey.statuses.items() if not status.leaving}
-        return [stage.node_name for stage in stages if stage.node_id not in present]
+
+        def gone(blueprint: Blueprint | None) -> list[str]:
+            stages = blueprint.plan.one_stage_a_node if blueprint else ()
+            return [stage.node_name for stage in stages if stage.node_id not in present]
+
+        latest = self._latest.get(model.key)
+        has_failed = any(d.blueprint == latest and d.failure for d in survey.deployments())
+        return gone(latest) or gone(self._before.get(model.key) if has_failed else None)
 
     async def place(self, demand: Demand) -> Blueprint:
         """A plan that a driver has taken. It may still be loading."""
@@ -120,7 +127,8 @@ class Placement:
 
     async def _settle(self, demand: Demand, survey: Survey, evict: bool) -> None:
         adopted = await self._attempt(demand, survey, evict)
-        self._latest[demand.model.key] = adopted.blueprint
+        if adopted.blueprint != (latest := self._latest.get(demand.model.key)):
+            self._before[demand.model.key], self._latest[demand.model.key] = latest, adopted.blueprint
         # A node that was too slow for this survey is asked again with the next request.
         self._settled_among[demand.model.key] = set(survey.statuses) if adopted.final else set()
 

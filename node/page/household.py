@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, replace
 
 from api.errors import Failure, Kind
@@ -85,8 +84,11 @@ class Household:
     async def unload(self, name: str) -> None:
         if await self._errands.end(name := await self._resolved(name)):
             await asyncio.sleep(_LETTING_GO_S)
-            with suppress(Failure):  # it may never have got as far as a plan
+            try:
                 await self._gateway.unload(name)
+            except Failure as failure:
+                if failure.kind is Kind.BUSY:  # any other says that it never got as far as a plan
+                    raise
         else:
             await self._gateway.unload(name)
 

@@ -134,6 +134,7 @@ def test_with_no_hub_an_empty_node_gets_its_layers_and_its_tokenizer_from_a_peer
     attic = start("attic", "--offline", "--memory", "1GB", "--models-dir", path.parent)
     desk = start("desk", "--spread", "--memory", "1.5GB", peer=attic, env=no_hub)
     wait_until_formed([attic, desk])
+    assert [model.id for model in desk.api.models.list()] == [desk.api.models.retrieve(path.name).id] == [path.name]
     assert answer(desk, name) == expected and desk.layers(name)["desk"][0] == 0
     assert (
         stored_by(desk) < 1.15 * share_of(smol, *desk.layers(name)["desk"])
@@ -147,6 +148,15 @@ def test_with_no_hub_an_empty_node_gets_its_layers_and_its_tokenizer_from_a_peer
     attic.stop()
     desk.stop()
     assert answer(shed, name) == expected
+
+
+def test_an_empty_node_chats_with_a_peers_model_unless_it_takes_no_files(start, tiny):
+    attic = start("attic", "--offline", "--models-dir", tiny.parent)
+    desk, shed = start("desk", "--context", 64, peer=attic), start("shed", "--offline", peer=attic)
+    wait_until_formed([attic, desk, shed])
+    assert not list(shed.api.models.list())
+    desk.command("chat", "-p", "Hi")
+    assert [model["id"] for model in desk.cluster()["models"]] == ["tiny"]
 
 
 def test_a_node_that_is_killed_in_a_transfer_goes_on_from_there(start, lab, hub, smol, expected):

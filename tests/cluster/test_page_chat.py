@@ -222,3 +222,36 @@ def test_every_view_fits_a_phone_and_names_its_controls(browser, node):
         assert fits_its_width(page)
         unnamed = r"^ *- (button|link|textbox|searchbox|combobox|radio|switch|progressbar)( \[.*)?:?$"
         assert not re.search(unnamed, page.locator("body").aria_snapshot(), re.MULTILINE)
+
+
+def test_settings_for_new_chats_reach_the_next_one_and_the_keyboard_keeps_its_place(page):
+    put_words_in(page, "Hello")
+    send(page, "Hi")
+    answered(page)
+    page.reload()
+    button(answered(page), "Regenerate").press("Enter")
+    expect(page.get_by_label("Message", exact=True)).to_be_focused()
+    button(page, "Chat settings").click()
+    page.get_by_label("System prompt").fill("Rhyme.")
+    page.get_by_label("Use for new chats too").check()
+    button(page, "Save").click()
+    go_to(page, "New chat")
+    expect(page.locator("article")).to_have_count(0)
+    button(page, "Chat settings").click()
+    expect(page.get_by_label("System prompt")).to_have_value("Rhyme.")
+
+
+def test_another_tab_can_rename_and_delete_a_chat_that_is_being_answered(page, node):
+    page.get_by_label("Model", exact=True).select_option("endless")
+    send(page, "Go on")
+    expect(button(page, "Stop")).to_be_visible()
+    (other := page.context.new_page()).goto(page.url)
+    expect(other.locator(".stats")).to_contain_text("another tab")
+    act_on(other, "Go on", "Rename")
+    other.get_by_label("Title").fill("Renamed")
+    other.keyboard.press("Enter")
+    expect(chats(page)).to_have_text(["Renamed"])
+    act_on(other, "Renamed", "Delete")
+    wait_for(lambda: not any(model["requests"] for model in node.cluster()["models"]), "the answer stops")
+    page.reload()
+    expect(page.get_by_text("Your chats are kept in this browser.")).to_be_visible()

@@ -25,6 +25,9 @@ def test_an_empty_cluster_is_led_to_its_first_answer(lab, hub, browser, smol):
         [attic, lab.start(DESK, *options, "--peer", attic.peer_address, env=using(hub, lab.folder / "b"))]
     )
     page = browser.open(attic.url)
+    expect(page.get_by_text("Choose a first model")).to_be_visible()
+    send(page, "Too early")
+    expect(page.get_by_label("Message", exact=True)).to_have_value("Too early")
     page.get_by_role("button", name="Get SmolLM2 360M").click()
     expect(page.get_by_role("progressbar", name=re.compile("^(attic|<i>desk<.i>): .* MB of .* MB from"))).to_have_count(
         2
@@ -63,14 +66,19 @@ def test_models_are_weighed_added_loaded_and_unloaded(lab, hub, browser, smol, t
     button(adding, "Get and load").click()
     expect(loaded).to_contain_text(re.compile("org/tiny:q8ready.*attic has layers 0.3"))
     expect(section(page, "On disk")).to_contain_text("org/tiny")
-    button(loaded, "Unload").click()
+    button(loaded, "Unload").press("Enter")
     expect(loaded).to_be_hidden()
+    expect(page.locator(".panel")).to_be_focused()
     assert not attic.cluster()["models"]
 
     hub.repos["org/slow"], hub.stall_after = smol, hub.sent_bytes + 30e6
     check("org/slow:q4")
     button(adding, "Get and load").click()
     expect(loaded).to_contain_text("MB/s")
+    go_to(page, "New chat")
+    expect(page.get_by_label("Model", exact=True)).to_have_value("org/slow:q4")
+    send(page, "This waits for it")
+    go_to(page, "Models")
     button(loaded, "Cancel").click()
     expect(loaded).to_be_hidden()
     hub.go_on.set()

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 
+from tests.support.hub import using
 from tests.support.models import SMOL
 from tests.support.nodes import BIN, hearth, wait_for
 from tests.support.terminal import on_terminal
@@ -19,6 +20,7 @@ def test_start_keeps_one_live_view_and_notes_who_comes_and_goes(lab, tiny):
         desk = lab.start("[red]desk", *shared, "--peer", peer, keyed=False)
         attic.shows(r"\[red\]desk joined.[\s\S]*\[red\]desk +cpu .* of 1.00 GB[\s\S]*tiny  ready\n.* > ")
         assert "\x1b" not in desk.printed(r"[\s\S]*Model: +tiny ready")[0]
+        attic.type("\r\r\r")
         desk.process.kill()
         attic.shows(r"desk left.[\s\S]*tiny  ready\nattic layers 0-3;")
         assert attic.text.count("this node\n") == attic.text.count("tiny  ") == 1 and "Chat:    http" in attic.text
@@ -53,10 +55,14 @@ def test_chat_keeps_its_conversations(lab, smol, shelf):
     ]
     (node.state_dir / "chats/old.json").touch(0o600)
     (node.state_dir / "chats/old.json").write_text(
-        json.dumps({"version": 1, "model": f"{SMOL}:f32", "messages": earlier})
+        json.dumps({"version": 1, "model": f"{SMOL}:f32", "places": [], "messages": earlier})
     )
     with on_terminal("chat", "--continue", "--no-history", "--state-dir", node.state_dir) as chat:
         chat.shows(r"France\?\s+Paris\s+You:$")
+        chat.type("\x03")
+        chat.shows(r"You:\s+You:$")
+        chat.type("/clear\r")
+        chat.shows(r"/clear\n/new starts[\s\S]*You:$")
         chat.type("/chats\r")
         chat.shows(r"1  What is the capital of France\?\n +2  two lines\s+You:$")
         chat.type("/open 2\r")
@@ -95,3 +101,14 @@ def test_a_config_file_shapes_a_node_and_the_temporary_one_of_chat(lab, shelf):
     node.ask("m")
     (own,), (model,) = node.cluster()["nodes"], node.cluster()["models"]
     assert (own["name"], own["memory_bytes"], model["context"]) == ("flag", 10**9, 96)
+
+
+def test_temporary_nodes_stay_offline_and_find_the_folders_that_were_named(lab, hub, shelf, tiny):
+    (file := lab.folder / "config.toml").write_text(f'[start]\noffline = true\ncontext = 96\nmodel = "{tiny}"')
+    env = using(hub, lab.folder / "cache") | {"HEARTH_CONFIG": str(file), "HEARTH_STATE_DIR": str(lab.folder / "state")}
+    for command in (["chat", "org/absent", "-p", "Hi"], ["pull", "org/absent"]):
+        assert "offline" in hearth(*command, env=env).stderr and not hub.asked
+    assert hearth("chat", "tiny", "-p", "Hi", env=env).returncode == 0
+    assert hearth("chat", shelf / "endless", "-c", "-p", "Hi", env=env).returncode == 0
+    file.write_text("offline = true\ncontext = 512")
+    assert hearth("chat", "-c", "-p", "More", env=env).returncode == 0

@@ -190,6 +190,16 @@ async def test_an_answer_that_outgrows_the_survivors_context_ends_with_the_lost_
     assert count == 511
 
 
+async def test_a_lost_node_is_still_named_when_the_plan_without_it_fails_too(home):
+    home.add("a", 9000)
+    home.add("b", 8000)
+    await ask(gateway := home.gateway(spread=True), "m")
+    home.really_free["cpu"] = 10
+    await home.hosts.pop(next(node for node in home.hosts if node.name == "b")).vacate()
+    with pytest.raises(Failure, match=r"b left the cluster.*ran out of memory"):
+        await ask(gateway, "m")
+
+
 async def test_a_much_faster_node_takes_an_idle_model_over(home, monkeypatch):
     def add(name, bytes_per_s):
         home.add(name, 9000)

@@ -49,6 +49,13 @@ def test_a_flag_beats_a_variable_which_beats_a_section_which_beats_the_top(optio
     assert options(text, "start", "--threads", "4")["threads"] == 4
 
 
+def test_a_flag_displaces_its_opposite_in_the_file(options):
+    text = 'open = true\napi-key = "k"\noffline = true'
+    got = options(text, "start", "--cluster-key", "c", "--no-api-key", "--sources", "hub")
+    assert (got["is_open"], got["api_key"], got["offline"]) == (False, None, False)
+    assert [options(text)[name] for name in ("is_open", "api_key", "offline")] == [True, "k", True]
+
+
 def test_the_top_describes_the_node_and_not_its_options_namesakes(options):
     text = 'model = ["a", "b"]\npeer = ["x:1", "y:2"]\nmemory = "1GB"\napi-port = 9\noffline = true\n'
     assert options(text, "demo")["offline"] and options(text, "demo")["api_port"] is None
@@ -100,6 +107,8 @@ def test_the_ways_in_which_people_write_it(options, tmp_path, encoding):
         ('name = ["a", "b"]', "one value"),
         ("api-port = 1\napi_port = 2", "twice"),
         ("supervised = true", "not an option"),
+        ('[alias]\na = "b"\napi_key = "k"', "api_key is under .alias.. Move it above"),
+        ('[alias]\ngpt-3.5 = "b"', "gpt-3 and its model in quotes"),
         ("version = 2", "newer Hearth"),
         (b"name = '\xfc'", "UTF-8"),
     ],

@@ -53,6 +53,24 @@ def test_highlighting_changes_no_character(code, language):
     assert "".join(run if isinstance(run, str) else run[2][0] for run in runs) == code
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["2*3*4 = (1+1)*a*b", "x**2 + y**2", r"\(a_1 * b_2\) \[ \frac{1}{2} \]", r"$\{a\}$ $$a\\b$$", "[1]: https://a.b/c"],
+)
+def test_sums_tex_and_sources_stay_as_they_were_written(text):
+    assert render(text)["blocks"] == [("p", {}, [text])] and on_screen([text]).text == text
+
+
+def test_emphasis_beside_prices_and_letters_is_still_emphasis():
+    ((_, _, parts),) = render("$5 or *more*, **B**ig, **$6**")["blocks"]
+    assert [part[0] for part in parts if not isinstance(part, str)] == ["em", "strong", "strong"]
+
+
+def test_a_narrow_terminal_neither_breaks_a_command_nor_cuts_a_cell():
+    screen = on_screen([f"```\n{'word ' * 20}end\n```\n\n| a | b |\n|---|---|\n| {'x' * 90} | c |"])
+    assert screen.text.count("x") == 90 and f"{'word ' * 20}end".encode() in screen.received
+
+
 async def test_the_typesetter_outlives_its_child_and_a_caller_that_leaves():
     async with aclosing(Typesetter()) as typesetter:
         leaving = asyncio.create_task(typesetter.render("first"))

@@ -4,6 +4,7 @@ import { stream } from "../lib/api.js";
 import { redraw } from "../lib/dom.js";
 import { announce, notify } from "../lib/notices.js";
 import { append, promptFor } from "./conversation.js";
+import { spoken } from "./markdown.js";
 import { fieldsOf } from "./settings.js";
 import { conversations, save, writing } from "./store.js";
 
@@ -25,7 +26,7 @@ export async function answer(conversation, questionId, model) {
   addEventListener("pagehide", keep);
   try {
     await receive(job, body);
-    announce(message.content);
+    spoken(message.content).then(announce);
   } catch (error) {
     if (performance.now() - leftAt < LEAVING_MS) return;
     const stopped = job.controller.signal.aborted && job.controller.signal.reason !== "silence";

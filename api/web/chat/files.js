@@ -22,7 +22,8 @@ export function exportMarkdown(conversation) {
   const turns = pathTo(conversation, conversation.leaf).map(
     ({ role, model, content }) => `## ${role === "user" ? "You" : model || "Answer"}\n\n${content}\n`,
   );
-  download(conversation.title, "md", [`# ${conversation.title}\n`, ...turns].join("\n"));
+  const system = conversation.system ? [`## System prompt\n\n${conversation.system}\n`] : [];
+  download(conversation.title, "md", [`# ${conversation.title}\n`, ...system, ...turns].join("\n"));
 }
 
 export function chooseImport() {

@@ -18,7 +18,7 @@ export function markdown(message, growing) {
   return h("div", { class: "markdown" }, isBehind ? h("p", { class: "verbatim", dir: "auto" }, text) : [sheet.settled, sheet.last]);
 }
 
-// A growing answer sends only what can still change. At its end all is parsed again, for what refers across blocks.
+// A growing answer sends only what can still change. At its end all of it is parsed again.
 async function typeset(sheet, text, growing) {
   const began = performance.now();
   const from = growing && text.startsWith(sheet.text) ? sheet.line : 0;
@@ -41,6 +41,12 @@ async function typeset(sheet, text, growing) {
 }
 
 const textOf = (tree) => (typeof tree === "string" ? tree : tree[2].map(textOf).join(""));
+
+// For a screen reader, without the marks.
+export function spoken(text) {
+  const wordsOf = (tree) => (typeof tree === "string" ? tree : tree[2].map(wordsOf).join("") + (/^(a|em|strong|s|code|span)$/.test(tree[0]) ? "" : "\n"));
+  return call("/page/markdown", { text }).then(({ blocks }) => blocks.map(wordsOf).join(""), () => text);
+}
 
 function build(tree) {
   if (typeof tree === "string") return tree;

@@ -7,10 +7,10 @@ import { iconButton } from "../lib/icons.js";
 import { progress } from "../models/progress.js";
 import { childrenOf, turnTo } from "./conversation.js";
 import { markdown } from "./markdown.js";
-import { save, writing } from "./store.js";
+import { isWrittenElsewhere, save, writing } from "./store.js";
 
 const ENDINGS = { length: "Reached the length limit", stopped: "Stopped", "": "Interrupted" };
-let editing = null; // {id, text}
+const edits = new Map(); // unsent, by message id
 
 // `ask(parent, text)` adds a question and its answer; `retry(question's id)` another answer.
 export function turn(conversation, message, actions) {
@@ -22,10 +22,10 @@ export function turn(conversation, message, actions) {
 }
 
 function question(conversation, message, job, { ask }) {
-  if (editing?.id === message.id) return editor(message, job, ask);
+  if (edits.has(message.id)) return editor(message, job, ask);
   const edit = () => {
-    editing = { id: message.id, text: message.content };
-    redraw(() => document.getElementById("editor").focus());
+    edits.set(message.id, message.content);
+    redraw(() => document.getElementById(`edit-${message.id}`).focus());
   };
   return [
     h("p", { class: "bubble verbatim", dir: "auto" }, message.content),
@@ -35,18 +35,18 @@ function question(conversation, message, job, { ask }) {
 
 function editor(message, job, ask) {
   const leave = () => {
-    editing = null;
+    edits.delete(message.id);
     redraw(() => document.getElementById("box").focus());
   };
   const onsubmit = (event) => {
     event.preventDefault();
-    if (job || !editing.text.trim()) return;
-    ask(message.parent, editing.text);
+    if (job || !edits.get(message.id).trim()) return;
+    ask(message.parent, edits.get(message.id));
     leave();
   };
   const onkeydown = (event) => (event.key === "Escape" ? leave() : submitOnEnter(event));
   return h("form", { class: "editor stack", onsubmit },
-    h("textarea", { id: "editor", "aria-label": "Your edit", dir: "auto", rows: 4, value: editing.text, onkeydown, oninput: (event) => { editing.text = event.target.value; } }),
+    h("textarea", { id: `edit-${message.id}`, "aria-label": "Your edit", dir: "auto", rows: 4, value: edits.get(message.id), onkeydown, oninput: (event) => edits.set(message.id, event.target.value) }),
     h("div", { class: "row end" }, h("button", { type: "button", onclick: leave }, "Cancel"), h("button", { class: "primary", disabled: Boolean(job) }, "Resend")));
 }
 
@@ -74,13 +74,13 @@ function reply(conversation, message, job, { retry }) {
       versions(conversation, message),
       message.content && copyButton("Copy answer", message.content),
       !message.error && iconButton("again", "Regenerate", again, { disabled: Boolean(job) }),
-      h("span", { class: "stats" }, facts(message).map((fact) => h("span", null, fact)))),
+      h("span", { class: "stats" }, facts(message, isWrittenElsewhere(conversation.id)).map((fact) => h("span", null, fact)))),
   ];
 }
 
-function facts({ model, end, stats: { tokens, tokens_per_s: rate, first_token_s: wait } = {} }) {
+function facts({ model, end, stats: { tokens, tokens_per_s: rate, first_token_s: wait } = {} }, elsewhere) {
   return [
-    Object.hasOwn(ENDINGS, end) && ENDINGS[end],
+    elsewhere && !end ? "Being written in another tab" : Object.hasOwn(ENDINGS, end) && ENDINGS[end],
     rate && `${rate.toFixed(1)} tokens/s`,
     wait && `first token in ${duration(wait)}`,
     tokens && count(tokens, "token"),

@@ -66,7 +66,12 @@ function rename(conversation) {
 }
 
 function discard(conversation) {
-  if (current() === conversation && location.hash.startsWith("#chat")) location.hash = "chat/new";
+  const wasShown = current() === conversation && Boolean(document.getElementById("log"));
+  const undo = () => {
+    save(conversation);
+    if (wasShown) location.hash = `chat/${conversation.id}`;
+  };
+  if (wasShown) location.hash = "chat/new";
   remove(conversation.id);
-  notify(`Deleted “${conversation.title}”.`, { action: ["Undo", () => save(conversation)] });
+  notify(`Deleted “${conversation.title}”.`, { action: ["Undo", undo] });
 }

@@ -7,6 +7,8 @@ import { VERSION } from "./conversation.js";
 const STORE = "conversations";
 const UNSAVED = "This browser could not store your conversations. Export them before you close the page.";
 const tabs = new BroadcastChannel("hearth");
+const SILENT_TAB_MS = 5000;
+const heardAt = new Map(); // by conversation id, from a tab that is receiving an answer
 let database = null;
 
 export const conversations = new Map();
@@ -14,14 +16,13 @@ export const writing = new Map(); // the answer that this tab is receiving, by c
 
 const resultOf = (request) =>
   new Promise((resolve, reject) => Object.assign(request, { onsuccess: () => resolve(request.result), onerror: reject }));
-const reader = () => database.transaction(STORE).objectStore(STORE);
 
 export async function open() {
   try {
     const request = indexedDB.open("hearth", 1);
     request.onupgradeneeded = () => request.result.createObjectStore(STORE, { keyPath: "id" });
     database = await resultOf(request);
-    const stored = await resultOf(reader().getAll());
+    const stored = await resultOf(database.transaction(STORE).objectStore(STORE).getAll());
     for (const one of stored.filter(({ version }) => version === VERSION)) conversations.set(one.id, one);
     if (conversations.size < stored.length) notify("Some conversations are from a newer Hearth. Upgrade this node to see them.");
   } catch {
@@ -41,10 +42,10 @@ export function remove(id) {
 }
 
 function write(id, change) {
+  tabs.postMessage({ id, stored: conversations.get(id), isWriting: writing.has(id) });
   redraw();
   try {
     const transaction = database.transaction(STORE, "readwrite");
-    transaction.oncomplete = () => tabs.postMessage(id);
     transaction.onabort = () => notify(UNSAVED, { problem: true });
     change(transaction.objectStore(STORE));
     transaction.commit?.(); // the page may be about to close
@@ -53,17 +54,21 @@ function write(id, change) {
   }
 }
 
-tabs.onmessage = async ({ data: id }) => {
-  if (!database) return;
-  const stored = await resultOf(reader().get(id));
+// `stored` is absent if the conversation was deleted.
+tabs.onmessage = ({ data: { id, stored, isWriting } }) => {
   const own = conversations.get(id);
-  if (own && writing.has(id)) {
-    const known = new Set(own.messages.map((message) => message.id));
-    own.messages.push(...(stored?.messages.filter((message) => !known.has(message.id)) ?? []));
-  } else if (stored?.version === VERSION) {
-    conversations.set(id, Object.assign(own ?? {}, stored));
-  } else {
+  heardAt.set(id, isWriting ? Date.now() : 0);
+  if (!stored) {
+    if (writing.has(id) && own) remove(id); // again, in case this tab has just saved it
     conversations.delete(id);
+  } else if (own && writing.has(id)) {
+    const known = new Set(own.messages.map((message) => message.id));
+    const messages = [...own.messages, ...stored.messages.filter((message) => !known.has(message.id))];
+    Object.assign(own, stored, { messages, leaf: own.leaf });
+  } else if (stored.version === VERSION) {
+    conversations.set(id, Object.assign(own ?? {}, stored));
   }
   redraw();
 };
+
+export const isWrittenElsewhere = (id) => Date.now() - heardAt.get(id) < SILENT_TAB_MS;

@@ -4,6 +4,7 @@ import { cluster } from "../cluster/state.js";
 import { h, redraw } from "../lib/dom.js";
 import { count, shortName } from "../lib/format.js";
 import { icon, iconButton } from "../lib/icons.js";
+import { notify } from "../lib/notices.js";
 import { prefs } from "../lib/prefs.js";
 import { progress } from "../models/progress.js";
 import { chatModels, modelFor, shelf } from "../models/shelf.js";
@@ -26,6 +27,7 @@ export function current() {
 }
 
 export function openChat(id) {
+  if (openId) blank = null; // the defaults may have changed since it was made
   openId = conversations.has(id) ? id : "";
   prefs.set("open", openId);
   follow();
@@ -39,7 +41,7 @@ function follow() {
 
 function pick(model) {
   prefs.set("model", model);
-  current().model = model;
+  if (current() !== blank) current().model = model;
   redraw();
 }
 
@@ -67,6 +69,7 @@ function retry(questionId) {
   follow();
   conversation.model = modelFor(conversation);
   answer(conversation, questionId, conversation.model);
+  if (matchMedia("(hover: hover)").matches) redraw(() => document.getElementById("box")?.focus());
 }
 
 export function chatTools() {
@@ -93,8 +96,10 @@ export function chatView() {
   ];
 }
 
+const lacksModel = (conversation) => shelf.known && !Object.values(chatModels(conversation)).flat().length;
+
 function welcome(conversation) {
-  if (shelf.known && !Object.values(chatModels(conversation)).flat().length) {
+  if (lacksModel(conversation)) {
     return h("div", { class: "welcome" }, h("h2", null, "Choose a first model"), starters(pick));
   }
   const devices = cluster.nodes.length > 1 ? `your ${count(cluster.nodes.length, "device")}` : "your own machine";
@@ -115,6 +120,7 @@ function composer(conversation) {
   const onsubmit = (event) => {
     event.preventDefault();
     if (job || !draft.trim()) return;
+    if (!conversation.leaf && lacksModel(conversation)) return notify("Choose a model first. Your message stays in the box.");
     ask(conversation.leaf, draft);
     type("");
   };

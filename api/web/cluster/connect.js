@@ -5,7 +5,7 @@ import { call } from "../lib/api.js";
 import { copyButton } from "../lib/clipboard.js";
 import { showDialog } from "../lib/dialog.js";
 import { h, redraw } from "../lib/dom.js";
-import { modelFor } from "../models/shelf.js";
+import { chatModels, modelFor } from "../models/shelf.js";
 
 const QUIET_ZONE = 4;
 const shell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
@@ -84,7 +84,7 @@ export function showApps() {
       snippet("Base URL", `${state.url}/v1`),
       key ? snippet("API key", key) : h("p", { class: "soft" }, "This node has no API key. Give an app any."),
       choices[1],
-      snippet(state.kind, SNIPPETS[state.kind](state.url, key ?? "any", modelFor(current()))),
+      snippet(state.kind, SNIPPETS[state.kind](state.url, key ?? "any", modelFor(current()) || (Object.values(chatModels(current())).flat()[0] ?? "MODEL"))),
     ];
   });
 }

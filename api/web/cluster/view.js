@@ -44,7 +44,7 @@ function placement(model) {
       stateBadge(model.state)),
     h("p", { class: model.state === "failed" ? "problem" : null }, model.state !== "failed" && model.stages.length > 0 && h("strong", null, "Why here: "), model.reason),
     model.state === "loading" && h("div", { class: "stack" }, nodeBars(model)),
-    model.stages.length > 0 && spreadSwitch(model),
+    model.stages.length > 0 && cluster.nodes.length > 1 && spreadSwitch(model),
     model.state === "ready" && tokenTime(model),
   ];
 }

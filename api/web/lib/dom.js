@@ -26,11 +26,23 @@ export function redraw(then) {
     queueMicrotask(() => {
       const callbacks = afterwards;
       afterwards = null;
+      const focused = [];
+      for (let element = document.activeElement; element && element !== document.body; element = element.parentElement) focused.push(element);
       for (const [element, view] of roots) drawChildren(element, [view()]);
+      keepFocus(focused);
       for (const callback of callbacks) callback();
     });
   }
   if (then) afterwards.push(then);
+}
+
+// When a control goes or is disabled, the keyboard carries on from what held it, and not from the top of the page.
+function keepFocus([control, ...holders]) {
+  const holder = control && (!control.isConnected || control.disabled) && holders.find((element) => element.isConnected);
+  if (holder) {
+    if (!holder.hasAttribute("tabindex")) holder.tabIndex = -1;
+    holder.focus({ preventScroll: true });
+  }
 }
 
 // An absent child keeps its place as an empty text, so that its later siblings stay where they are.

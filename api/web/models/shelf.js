@@ -1,10 +1,13 @@
 // The models that the cluster has on disk, and what can be done with one.
 
+import { writing } from "../chat/store.js";
 import { cluster, refreshCluster } from "../cluster/state.js";
 import { call } from "../lib/api.js";
 import { redraw } from "../lib/dom.js";
 import { complain } from "../lib/notices.js";
 import { prefs } from "../lib/prefs.js";
+
+const LETTING_GO_MS = 500;
 
 export const shelf = { known: false, problem: "", models: [], names: [], starters: [], hub: false };
 let asking = false;
@@ -43,16 +46,23 @@ function isOnDisk(name) {
   return shelf.models.some((model) => model.choices.some(({ tag }) => withTag(model.id, tag) === name));
 }
 
-// The conversation's own, else the last one picked, else the one in use. With "", the node chooses from its disk.
+// The conversation's own, else the last one picked, else the one in use. With "", the node chooses.
 export function modelFor(conversation) {
   const wishes = [conversation.model, prefs.get("model")].filter(Boolean);
   if (!shelf.known) return wishes[0] ?? "";
   const names = Object.values(chatModels(conversation)).flat();
   const inUse = cluster.models.map((model) => model.id);
-  const hasOwn = shelf.models.some((model) => model.kind === "chat" && model.nodes[0]?.name === cluster.nodes[0]?.name);
-  return [...wishes, ...inUse].find((name) => names.includes(name)) ?? (hasOwn && names.length > 1 ? "" : names[0] ?? "");
+  const hasChoice = names.length > 1 && shelf.models.some((model) => model.choices[0]?.context && !model.problem);
+  return [...wishes, ...inUse].find((name) => names.includes(name)) ?? (hasChoice ? "" : names[0] ?? "");
 }
 
 const order = (path, body) => call(path, body).catch(complain).then(refreshCluster);
 export const load = (model, spread) => order("/page/load", { model, spread });
-export const unload = (model) => order("/page/unload", { model }).then(refreshShelf);
+
+// This tab's own questions would keep a model that is still loading in use.
+export async function unload(model) {
+  const waiting = [...writing.values()].filter(({ message }) => message.model === model && !message.stats);
+  for (const { controller } of waiting) controller.abort();
+  if (waiting.length) await new Promise((resolve) => setTimeout(resolve, LETTING_GO_MS));
+  await order("/page/unload", { model }).then(refreshShelf);
+}

@@ -5,6 +5,7 @@ import { cluster } from "../cluster/state.js";
 import { call } from "../lib/api.js";
 import { h, redraw } from "../lib/dom.js";
 import { bytes, count, layers } from "../lib/format.js";
+import { prefs } from "../lib/prefs.js";
 import { downloadBar, nodeBars } from "./progress.js";
 import { bestChoice, load, shelf, unload, withTag } from "./shelf.js";
 import { starterCards } from "./starters.js";
@@ -54,9 +55,14 @@ function storedList() {
 function storedCard(model, verb, then = () => {}) {
   const holder = ({ name, layers: held }) => ({ all: name, none: `${name} (no layers yet)` })[held] ?? `${name} (layers ${held})`;
   const facts = [bytes(model.size_bytes), model.format, KINDS[model.kind], model.nodes.length && `on ${model.nodes.map(holder).join(", ")}`];
-  const tag = picked.get(model.id) ?? model.tag ?? bestChoice(model)?.tag ?? "";
+  const inMemory = model.choices.find((choice) => cluster.models.some(({ id }) => id === withTag(model.id, choice.tag)));
+  const tag = picked.get(model.id) ?? model.tag ?? inMemory?.tag ?? bestChoice(model)?.tag ?? "";
   const name = withTag(model.id, tag);
   const done = { ready: "Loaded", loading: "Loading" }[cluster.models.find(({ id }) => id === name)?.state];
+  const begin = () => {
+    if (model.kind !== "embedding") prefs.set("model", name); // for the next chat
+    load(name).then(then);
+  };
   const canRun = model.kind === "chat" ? Boolean(bestChoice(model)) : !model.problem;
   return h("li", { key: model.id, class: "card stack" },
     h("h3", null, model.id),
@@ -65,7 +71,7 @@ function storedCard(model, verb, then = () => {}) {
     h("div", { class: "row between" },
       model.choices.length > 0 && h("div", { class: "choices", role: "radiogroup", "aria-label": "Precision" },
         model.choices.map((choice) => choiceButton(model, verb, choice, choice.tag === tag))),
-      canRun && h("button", { disabled: Boolean(done), onclick: () => load(name).then(then) }, done ?? verb)),
+      canRun && h("button", { disabled: Boolean(done), onclick: begin }, done ?? verb)),
     model.choices.length > 0 && !canRun && h("p", { class: "soft" }, "It does not fit this cluster. Add a device, or choose a smaller model."));
 }
 
@@ -76,7 +82,7 @@ function choiceButton(model, group, { tag, memory_bytes: memory, context }, chec
   };
   return h("label", { class: "choice" },
     h("input", { type: "radio", class: "unseen", name: `${group} ${model.id}`, checked: checked && context > 0, disabled: !context, onchange }),
-    h("span", null, h("strong", null, PRECISIONS[tag]), h("small", null, context ? `Fits: ${bytes(memory)}, ${count(context, "token")}` : `Too large: ${bytes(memory)}`)));
+    h("span", null, h("strong", null, PRECISIONS[tag]), h("small", null, context ? `Fits: at least ${bytes(memory)}, ${count(context, "token")}` : `Too large: ${bytes(memory)}`)));
 }
 
 // People paste the address of a model's page, or of one of its files.
