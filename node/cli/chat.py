@@ -21,7 +21,8 @@ from node.terminal import is_redrawable, one_line, plain, say
 
 _TEMPERATURE = 0.6  # the API's own default, 1, makes small models ramble
 _LISTED = 20
-_HELP = "/new starts afresh, /chats lists earlier ones, /open N goes on with one, /model NAME switches.\nCtrl-C stops an answer, Ctrl-D leaves."
+_HELP = """/new starts afresh, /chats lists earlier ones, /open N goes on with one, /model NAME switches.
+Ctrl-C stops an answer, Ctrl-D leaves."""
 _ADVICE = {Kind.TOO_LONG: " Type /new to start afresh.", Kind.NOT_FOUND: " Type /model NAME to use another."}
 
 Keep = Callable[[Conversation], None]

@@ -3,9 +3,10 @@
 import json
 import re
 import subprocess
+import urllib.request
 
 from tests.support.hub import using
-from tests.support.models import SMOL
+from tests.support.models import SMOL, reference_chat
 from tests.support.nodes import BIN, hearth, wait_for
 from tests.support.terminal import on_terminal
 
@@ -69,7 +70,11 @@ def test_chat_keeps_its_conversations(lab, smol, shelf):
         chat.shows(r"You: two\nlines")
 
     follow_up = "And of Italy? Only the name."
-    assert "Rome" in node.command("chat", "-c", "-p", follow_up)
+    printed = node.command("chat", "-c", "-p", follow_up)
+    assert printed == f"{kept()[-1][-1]}\n"
+    _, length, _ = reference_chat(smol, [*earlier, {"role": "user", "content": follow_up}], 1)
+    metrics = urllib.request.urlopen(f"{node.url}/metrics").read().decode()
+    assert f'kind="prompt",model="{SMOL}:f32"}} {length}.0' in metrics
     node.command("chat", f"{SMOL}:f32", "-p", "What is the capital of Spain? Only the name.")
     assert [turns[-2] for turns in kept()] == [question, follow_up] and len(kept()[1]) == 4
 
