@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -7,7 +8,7 @@ from hypothesis import HealthCheck, settings
 # Triton reads this when it is imported, which `transformers` may do.
 os.environ["TRITON_INTERPRET"] = str(int(not torch.cuda.is_available()))
 
-from tests.support import models
+from tests.support import matrices, models
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -22,6 +23,11 @@ os.environ["OLLAMA_MODELS"] = os.environ["HEARTH_CONFIG"] = os.devnull
 os.environ["HEARTH_BACKEND"] = "cpu"  # on a machine with a GPU too, unless a test says otherwise
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+
+@pytest.fixture(autouse=True)
+def same_matrices_in_any_order():
+    matrices.rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
 
 
 @pytest.fixture(scope="session")

@@ -29,4 +29,5 @@ def shelf(tmp_path_factory):
     """A folder with a model that never ends its answer."""
     folder = tmp_path_factory.mktemp("shelf")
     make_tiny(folder / "endless", max_position_embeddings=32768, eos_token_id=None)
+    (folder / "endless/generation_config.json").write_text('{"do_sample": true, "top_k": 20}')  # nor by chance
     return folder

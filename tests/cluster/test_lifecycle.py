@@ -97,14 +97,19 @@ def test_nodes_share_a_model_only_if_they_hold_the_same_weights(lab, tiny):
     copy = shutil.copytree(tiny, lab.folder / "copy/tiny")
     attic = lab.start("attic", "--no-mdns", "--spread", "--models-dir", tiny.parent)
     joined = ["--no-mdns", "--peer", attic.peer_address, "--models-dir"]
-    wait_until_formed([attic, lab.start("desk", *joined, other.parent), lab.start("shed", *joined, copy.parent)])
-    attic.ask("tiny:q8")
+    desk, shed = lab.start("desk", *joined, other.parent, "--offline"), lab.start("shed", *joined, copy.parent)
+    wait_until_formed([attic, desk, shed])
+    answer = attic.ask("tiny:q8").choices[0].message.content
     assert set(attic.layers("tiny:q8")) == {"attic", "shed"}
     assert "without desk, which lacks its files" in attic.cluster()["models"][0]["reason"]
-    bare = lab.start("bare", "--no-mdns", "--peer", attic.peer_address)
+    bare = lab.start("bare", "--no-mdns", "--offline", "--peer", attic.peer_address)
     wait_for(lambda: states(bare), "it sees the model")
     with pytest.raises(openai.NotFoundError, match=r"send the request to (attic|shed)"):
         bare.ask("tiny:q8")
+
+    lab.start("loft", *joined, other.parent)  # which may fetch the right weights, and must not use its own
+    wait_for(lambda: states(attic) == [("ready", 3)], "it gets a share")
+    assert attic.ask("tiny:q8").choices[0].message.content == answer
 
 
 def test_chat_starts_its_own_node_and_finds_a_model_on_disk(tmp_path, smol):

@@ -75,7 +75,8 @@ async def test_neither_a_request_nor_a_peer_can_name_a_path(lab, node):
                 await asyncio.to_thread(node.ask, name)
             for model in ({"name": name}, {"name": "x", "source": f"{name}@main"}):
                 holding = await ClusterStub(channel).Inspect(cluster_pb2.Model(precision="q8", **model))
-                assert not holding.digests and not holding.may_fetch and "has other weights" not in holding.note
+                assert not (holding.digests or holding.from_hub or holding.from_peers)
+                assert "has other weights" not in holding.note
 
 
 def test_an_index_cannot_lead_out_of_its_folder_and_a_config_runs_no_code(lab, node, tiny):

@@ -46,7 +46,8 @@ def test_odd_groups_act_order_and_stacks_of_unlike_forms(rig, kind, inputs, size
     backend, groups = rig.backend("stored"), np.arange(inputs, dtype=np.int32) // size
     parts = [Coded(kind, 9, groups), Coded(kind, 33, rng.permutation(groups)), InMemory(normal(5, inputs) / 20)]
     check_products(backend, backend.load_linear(parts, []), np.concatenate([part.values for part in parts]))
-    check_bank(backend, [Coded(kind, 24, rng.permutation(groups)) for _ in range(3)])
+    # With one or two groups, a few rows' scales would decide the whole error of a short result.
+    check_bank(backend, [Coded(kind, 120, rng.permutation(groups)) for _ in range(3)])
     if kind != FP8:
         assert_close(backend, backend.embed([32, 1], backend.load_vocabulary(parts[1])), parts[1].values[[32, 1]])
 

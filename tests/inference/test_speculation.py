@@ -8,6 +8,7 @@ import pytest
 from download.folder import Folder
 from inference.checkpoints.reader import read_checkpoint
 from inference.constraints import Constraints
+from inference.pools import Pool
 from inference.request import Draw, Sampling, Token, TokenRequest
 from inference.sampling import sample, sample_rows
 from inference.scheduler import Scheduler
@@ -95,8 +96,8 @@ def test_the_tokens_drawn_are_those_drawn_one_by_one_whatever_was_guessed(settin
 
 
 def test_a_model_loads_and_runs_though_its_draft_model_cannot(tiny, tmp_path):
-    engine = Engine()
-    engine.carry_out(Load(tiny, [], Precision.Q8, range(4), 64, 0, 2, 0, (tmp_path, Precision.Q8, 64)))
+    engine = Engine(on_layer=lambda: None)
+    engine.carry_out(Load(tiny, [], Precision.Q8, Pool(), "f32", range(4), 64, 0, 2, 0, (tmp_path, Precision.Q8, 64)))
     assert engine.carry_out(Draft([1, 2], 3)) == ((), 0)
     assert engine.carry_out(Step(0, (Segment(0, 0, (1, 2), (0,), 1),))).tensors
 

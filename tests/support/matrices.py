@@ -49,8 +49,11 @@ class Coded(Quantised):
             fields["zeros"] = rng.integers(0, 2**kind.bits, by_group, np.uint8)
             steps -= fields["zeros"][:, groups]
         self.values = steps * scales[:, groups]
-        if kind.offsets:
+        if kind.offsets and kind.sub:
             fields["offsets"] = (rng.integers(-99, 99, by_group) / 1024).astype(np.float32)
+        elif kind.offsets:  # near the middle of the codes, as a quantiser's are: others would drown the codes
+            middle = -scales * (2**kind.bits - 1) * rng.uniform(0.4, 0.6, by_group)
+            fields["offsets"] = (middle.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)  # as bfloat16
         offsets = fields["offsets"][:, groups] if kind.offsets else 0
         if kind.sub:
             fields["sub_scales"] = rng.integers(-9, 9, (outputs, len(groups) // kind.sub), np.int8)

@@ -51,7 +51,7 @@ class TorchLibrary:
         return replace(plain, norm=norm, gate=gate, attention=_attention, product=product)
 
     def upload(self, values: NDArray[Any], element: str = "") -> Tensor:
-        values = np.ascontiguousarray(values)
+        values = np.require(values, requirements=("C", "W"))  # torch warns of a read-only array
         tensor = (
             torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
             if element == "bf16"
