@@ -86,6 +86,9 @@ async def tokens_of(
         except Failure as failure:
             placement.doubt(blueprint)
             losses += 1
-            if not failure.kind.needs_new_plan or losses > _LOSSES_IN_A_ROW:
+            if not failure.kind.needs_new_plan:
                 raise
+            if losses > _LOSSES_IN_A_ROW:
+                remedy = f"{losses} plans in a row were lost. Try again; `node doctor` may say why."
+                raise Failure(failure.kind, f"{failure.message} {remedy}", failure.param) from failure
             await asyncio.sleep(losses - 1)  # nodes that have just joined or left take a heartbeat to be known to all

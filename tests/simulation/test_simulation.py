@@ -13,6 +13,10 @@ def test_a_quick_share_of_schedules():
     assert outcomes["answered across plans"] >= 10 and 0 < refused < outcomes["answered"]
 
 
+def test_a_request_that_loses_plan_after_plan_is_told_what_to_do():
+    assert simulate(906)["refused: node_lost"]
+
+
 def test_a_seed_repeats_its_run():
     assert simulate(3) == simulate(3)
 
