@@ -36,11 +36,6 @@ _INHERITED = (
 _VARIABLES = {*map(variable_of, _INHERITED), "HEARTH_CACHE_DIR", "HEARTH_ISA"}
 
 
-def _configured() -> list[str]:
-    options = [option for option in _INHERITED if config.of_start(option) is not None]
-    return config.in_use.arguments("start", options) if config.in_use else []
-
-
 def locate(models: Sequence[str]) -> tuple[list[str], list[Path]]:
     """The names by which a node knows these, and the files and folders that any of them are."""
     from node.models.options import ModelOptions
@@ -65,7 +60,7 @@ def child_node(state_dir: Path, arguments: Sequence[str], cluster_key: str | Non
         "--no-mdns",
         "--peer-port",
         "0",
-        *_configured(),
+        *config.start_arguments(_INHERITED),
     ]
     before = Client.find(state_dir)
     process = subprocess.Popen(
@@ -96,7 +91,7 @@ def some_node(
     names, own_place = locate([model] if model else [])
     configured = config.of_start("model")
     places = [*places, *(locate(configured)[1] if isinstance(configured, list) else ())]
-    if not (layers_dir or os.environ.get("HEARTH_LAYERS_DIR") or config.of_start("layers-dir")):
+    if not (layers_dir or config.of_start("layers-dir")):
         layers_dir = state_dir / LAYERS  # not the temporary folder, so that a download resumes
     arguments = [
         "--no-api",

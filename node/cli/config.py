@@ -34,22 +34,23 @@ class Config:
     file: Path
     values: Mapping[str, Mapping[str, Value]]  # by command and option, as they would be typed
 
-    def arguments(self, command: str, options: Collection[str]) -> list[str]:
-        """For another process."""
-        arguments = []
-        for key, value in self.values[command].items():
-            if key in options and value is not False:
-                values = value if isinstance(value, list) else [value]
-                arguments += [f"--{key}" if one is True else f"--{key}={one}" for one in values]
-        return arguments
-
 
 in_use: Config | None = None  # once the command line has been read
 
 
 def of_start(key: str) -> Value | None:
-    """What `node start` would take from the file."""
-    return in_use.values["start"].get(key) if in_use and not os.environ.get(variable_of(key)) else None
+    """What `node start` would take from its variable, or else from the file."""
+    return os.environ.get(variable_of(key)) or (in_use.values["start"].get(key) if in_use else None)
+
+
+def start_arguments(options: Collection[str]) -> list[str]:
+    """What the file says of these, for a node that inherits their variables."""
+    arguments = []
+    for key, value in in_use.values["start"].items() if in_use else ():
+        if key in options and value is not False and not os.environ.get(variable_of(key)):
+            values = value if isinstance(value, list) else [value]
+            arguments += [f"--{key}" if one is True else f"--{key}={one}" for one in values]
+    return arguments
 
 
 class Configured(TyperCommand):

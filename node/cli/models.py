@@ -1,7 +1,6 @@
 """`node models`, `node pull` and `node rm`."""
 
 import json
-import os
 from contextlib import suppress
 from typing import Annotated
 
@@ -38,7 +37,7 @@ def models(
     from node.resources import offered_bytes, probe_memory
 
     client = Client.find(state_dir)
-    memory = str(config.of_start("memory") or os.environ.get("HEARTH_MEMORY", "")) or None
+    memory = str(config.of_start("memory") or "") or None
     devices = devices_of(client) or [Device("", "this machine", offered_bytes(memory, probe_memory()))]
     with options.as_failures():
         own = ModelOptions.of(places_of(client, state_dir, models_dir, layers_dir))
